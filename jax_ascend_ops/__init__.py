@@ -1,0 +1,23 @@
+"""Ascend (CANN) operators for JAX. Only the names in `__all__` are public."""
+
+from jax_ascend_ops import elewise
+from jax_ascend_ops.bag.api import (
+    embedding_bag,
+    embedding_bag_sparse_grad,
+    embedding_bag_with_aux,
+    embedding_renorm,
+)
+from jax_ascend_ops.core.errors import UnsupportedError
+from jax_ascend_ops.core.explain import explain
+from jax_ascend_ops.equality.api import tensor_equal
+
+__all__ = [
+    "UnsupportedError",
+    "elewise",
+    "embedding_bag",
+    "embedding_bag_sparse_grad",
+    "embedding_bag_with_aux",
+    "embedding_renorm",
+    "explain",
+    "tensor_equal",
+]

@@ -1,0 +1,84 @@
+"""Ties the bag's forward pass to its gradients."""
+
+import functools
+from typing import Any
+
+import jax
+from jax import lax
+
+from jax_ascend_ops.bag.bags import Bags
+from jax_ascend_ops.bag.checks import Options
+from jax_ascend_ops.bag.forward import EMBEDDING_BAG
+from jax_ascend_ops.bag.gradients import DENSE_GRADIENT, SPARSE_GRADIENT
+from jax_ascend_ops.bag.row_wise import SCALES_GRADIENT
+from jax_ascend_ops.core import meshes
+from jax_ascend_ops.core.dispatch import compute
+from jax_ascend_ops.core.operator import Request
+
+
+def pool(
+    table: jax.Array, bags: Bags, options: Options, request: Request, find_winners: bool
+) -> tuple[jax.Array, Any]:
+    """y, and with `find_winners` the position that won each maximum."""
+    function = _forward if request.name == "reference" else _with_gradients
+    table, bags = meshes.vary_together((table, bags))
+    return function(table, bags, options, request, find_winners)
+
+
+def sparse_gradient(
+    cotangent: jax.Array, table: jax.Array, bags: Bags, options: Options, request: Request
+) -> tuple[jax.Array, jax.Array]:
+    winners = None
+    if options.mode == "max":
+        _, winners = _forward(lax.stop_gradient(table), bags, options, request, True)
+    attributes = {"table_rows": table.shape[0], **_attributes(options)}
+    return compute(SPARSE_GRADIENT, request, cotangent, *bags, winners, **attributes)
+
+
+def _attributes(options: Options) -> dict[str, Any]:
+    return {
+        "mode": options.mode,
+        "padding_idx": options.padding_idx,
+        "scale_grad_by_freq": options.scale_grad_by_freq,
+    }
+
+
+def _forward(
+    table: jax.Array, bags: Bags, options: Options, request: Request, find_winners: bool
+) -> Any:
+    return compute(
+        EMBEDDING_BAG, request, table, *bags, find_winners=find_winners, **_attributes(options)
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
+def _with_gradients(
+    table: jax.Array, bags: Bags, options: Options, request: Request, find_winners: bool
+) -> Any:
+    return _forward(table, bags, options, request, find_winners)
+
+
+def _forward_and_residuals(
+    table: jax.Array, bags: Bags, options: Options, request: Request, find_winners: bool
+) -> Any:
+    """Keeps the operands and, for max, [B, D] winners: nothing of size [N, D]."""
+    y, winners = _forward(table, bags, options, request, options.mode == "max")
+    return (y, winners if find_winners else None), (table, bags, winners)
+
+
+def _backward(
+    options: Options, request: Request, find_winners: bool, residuals: Any, cotangents: Any
+) -> Any:
+    (table, bags, winners), cotangent = residuals, cotangents[0]
+    if request.name != "xla":
+        request = Request(None)  # a named kernel is for the forward pass; the gradients have none
+    attributes = {"table_rows": table.shape[0], **_attributes(options)}
+    d_table = compute(DENSE_GRADIENT, request, cotangent, *bags, winners, **attributes)
+    d_scales = None
+    if bags.scales is not None:
+        operands = table, bags.indices, bags.bounds, cotangent
+        d_scales = compute(SCALES_GRADIENT, request, *operands, padding_idx=options.padding_idx)
+    return d_table, Bags(None, None, d_scales)
+
+
+_with_gradients.defvjp(_forward_and_residuals, _backward)

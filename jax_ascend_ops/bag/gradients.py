@@ -1,0 +1,234 @@
+"""The bag's gradients. Each is an operator, so that its form is chosen by platform.
+
+With g the cotangent of y, position j sends a share of g[bag of j] to the row that it names.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ascend_ops.bag.bags import Bags, classify, int32, iota, take
+from jax_ascend_ops.bag.groups import merge_runs
+from jax_ascend_ops.core import floats
+from jax_ascend_ops.core.device import Device
+from jax_ascend_ops.core.inputs import is_empty, is_static
+from jax_ascend_ops.core.operator import Backend, Operator
+
+_CHUNK = 1024  # positions in one step of a CPU loop
+# Finding repeats costs a CPU about 2 ns a table row by lookup, and 300 ns a position by sorting.
+_SORT_FROM_ROWS_PER_POSITION = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shares:
+    """What each position sends to the table.
+
+    Attributes:
+        rows: [N], the row that each position sends to; V if it sends nothing.
+        factors: [N], what multiplies its bag's cotangent, or None for 1.
+    """
+
+    cotangent: jax.Array
+    owners: jax.Array
+    rows: jax.Array
+    factors: jax.Array | None
+    winners: jax.Array | None
+
+    @classmethod
+    def of(
+        cls,
+        cotangent: jax.Array,
+        indices: jax.Array,
+        bounds: jax.Array | None,
+        scales: jax.Array | None,
+        winners: jax.Array | None,
+        *,
+        table_rows: Any,
+        mode: str,
+        padding_idx: int | None,
+        scale_grad_by_freq: bool,
+    ) -> "_Shares":
+        bags = Bags(indices, bounds, scales)
+        dtype = floats.accumulator_dtype(cotangent.dtype)
+        owners, indices, cotangent = bags.owners(), indices.reshape(-1), cotangent.astype(dtype)
+        usable = classify(indices, table_rows, padding_idx)[0] & (owners >= 0)
+        rows = jnp.where(usable, indices, int32(table_rows))
+        if mode == "mean":
+            cotangent /= jnp.maximum(bags.sizes(padding_idx), 1).astype(dtype)[:, None]
+        factors = None if scales is None else scales.reshape(-1).astype(dtype)
+        if scale_grad_by_freq:
+            hits = jnp.zeros(table_rows, jnp.int32).at[rows].add(1, mode="drop")
+            factors = (1 if factors is None else factors) / take(hits, rows).astype(dtype)
+        return cls(cotangent, owners, rows, factors, winners)
+
+    def at(self, positions: jax.Array, wanted: jax.Array) -> jax.Array:
+        """[len(positions), D] in float32: their shares, or zeros where not `wanted`."""
+        owners = take(self.owners, positions)
+        shares, wanted = take(self.cotangent, owners), wanted[:, None]
+        if self.factors is not None:
+            shares *= take(self.factors, positions)[:, None]
+        if self.winners is not None:
+            wanted &= take(self.winners, owners) == positions[:, None]
+        return jnp.where(wanted, shares, 0)
+
+
+def _first_by_row(rows: jax.Array, table_rows: Any) -> jax.Array:
+    """[V]: the first position that names each row, or N."""
+    size = rows.shape[0]
+    return jnp.full(table_rows, int32(size)).at[rows].min(iota(size), mode="drop")
+
+
+def _first_by_sorting(rows: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The positions in order of their rows, and for each place in that order its run's limits."""
+    size = rows.shape[0]
+    ordered, order = lax.sort((rows, iota(size)), num_keys=1, is_stable=True)
+    changes = ordered[1:] != ordered[:-1]
+    starts = lax.cummax(jnp.where(jnp.pad(changes, (1, 0)), iota(size), 0))
+    stops = jnp.where(jnp.pad(changes, (0, 1)), iota(size) + 1, int32(size))
+    return order, starts, lax.cummin(stops, reverse=True)
+
+
+def _unsort(order: jax.Array, values: jax.Array) -> jax.Array:
+    return jnp.zeros_like(values).at[order].set(values, unique_indices=True)
+
+
+def _add_repeats(
+    total: jax.Array, shares: _Shares, is_repeat: jax.Array, targets: jax.Array, chunk: int
+) -> jax.Array:
+    """Adds the share of each position that `is_repeat` to its row `targets` of `total`.
+
+    A CPU scatter runs on one thread, so it is kept for the repeats; the first share of each row
+    comes from a gather, which runs on all.
+    """
+    size = is_repeat.shape[0]
+    seen = jnp.cumsum(is_repeat, dtype=jnp.int32)
+    places = jnp.where(is_repeat, seen - 1, int32(size + chunk))
+    repeats = jnp.full(size + chunk, -1, jnp.int32).at[places].set(iota(size), mode="drop")
+
+    def add_chunk(step: jax.Array, total: jax.Array) -> jax.Array:
+        positions = lax.dynamic_slice_in_dim(repeats, step * chunk, chunk)
+        rows = jnp.where(positions >= 0, take(targets, positions), int32(total.shape[0]))
+        return total.at[rows].add(shares.at(positions, positions >= 0), mode="drop")
+
+    return lax.fori_loop(int32(0), lax.div(seen[-1] + (chunk - 1), int32(chunk)), add_chunk, total)
+
+
+@dataclasses.dataclass(frozen=True)
+class GradientTiling:
+    """How the shares of a repeated row are found and summed.
+
+    Attributes:
+        form: "lookup" and "sort" find them through a table of V positions or by sorting, and add
+            them `chunk` at a time with a scatter, which is ordered only on a CPU. "tree" sorts, and
+            merges them in a fixed order. "empty" has no work.
+    """
+
+    form: str
+    chunk: int
+
+
+def _plan(
+    device: Device,
+    cotangent: Any,
+    indices: Any,
+    *operands: Any,
+    table_rows: Any,
+    form: str | None = None,
+    chunk: int = _CHUNK,
+    **attributes: Any,
+) -> GradientTiling:
+    if is_empty(table_rows, *cotangent.shape, *indices.shape):
+        form = "empty"
+    elif form is None and device.platform != "cpu":
+        form = "tree"
+    elif form is None:
+        few = is_static(table_rows, indices.size) and (
+            table_rows > _SORT_FROM_ROWS_PER_POSITION * indices.size
+        )
+        form = "sort" if few else "lookup"
+    return GradientTiling(form, chunk)
+
+
+def _sparse_totals(
+    tiling: GradientTiling, shares: _Shares, table_rows: Any
+) -> tuple[jax.Array, jax.Array]:
+    """Each touched row and its float32 gradient, at the first position that names it."""
+    positions, sends = iota(shares.rows.shape[0]), shares.rows < int32(table_rows)
+    if tiling.form == "lookup":
+        firsts = take(_first_by_row(shares.rows, table_rows), shares.rows)
+    else:
+        order, starts, stops = _first_by_sorting(shares.rows)
+        firsts = _unsort(order, take(order, starts))
+    is_first = sends & (firsts == positions)
+    if tiling.form == "tree":
+        sorted_sends = take(sends, order)
+        stops = jnp.where(sorted_sends, stops, 0)  # so that padding makes no long run
+        parts = shares.at(order, sorted_sends)
+        runs = _unsort(order, positions), _unsort(order, stops)
+        totals = jnp.where(is_first[:, None], merge_runs(jnp.add, parts, *runs, stops), 0)
+    else:
+        totals = shares.at(positions, is_first)
+        totals = _add_repeats(totals, shares, sends & ~is_first, firsts, tiling.chunk)
+    return jnp.where(is_first, shares.rows, int32(table_rows)), totals
+
+
+def _sparse_xla(tiling: GradientTiling, *operands: Any, **attributes: Any) -> Any:
+    if tiling.form == "empty":
+        return _sparse_reference(*operands, **attributes)
+    shares = _Shares.of(*operands, **attributes)
+    rows, totals = _sparse_totals(tiling, shares, attributes["table_rows"])
+    return rows, totals.astype(operands[0].dtype)
+
+
+def _dense_xla(tiling: GradientTiling, *operands: Any, **attributes: Any) -> jax.Array:
+    if tiling.form == "empty":
+        return _dense_reference(*operands, **attributes)
+    shares = _Shares.of(*operands, **attributes)
+    dtype, table_rows, size = operands[0].dtype, attributes["table_rows"], shares.rows.shape[0]
+    firsts = _first_by_row(shares.rows, table_rows)
+    touched = firsts < int32(size)
+    small_table = is_static(table_rows, size) and table_rows <= size
+    if tiling.form != "tree" and (dtype == shares.cotangent.dtype or small_table):
+        is_repeat = (shares.rows < int32(table_rows)) & (take(firsts, shares.rows) != iota(size))
+        totals = shares.at(firsts, touched)
+        return _add_repeats(totals, shares, is_repeat, shares.rows, tiling.chunk).astype(dtype)
+    # Summed by position, so that a 16-bit table needs no float32 twin.
+    _, totals = _sparse_totals(tiling, shares, table_rows)
+    return jnp.where(touched[:, None], take(totals, firsts), 0).astype(dtype)
+
+
+def _dense_reference(*operands: Any, **attributes: Any) -> jax.Array:
+    shares, table_rows = _Shares.of(*operands, **attributes), attributes["table_rows"]
+    everything = shares.at(iota(shares.rows.shape[0]), shares.rows < int32(table_rows))
+    return jax.ops.segment_sum(everything, shares.rows, table_rows).astype(operands[0].dtype)
+
+
+def _sparse_reference(*operands: Any, **attributes: Any) -> Any:
+    rows, table_rows = _Shares.of(*operands, **attributes).rows, attributes["table_rows"]
+    is_first = take(_first_by_row(rows, table_rows), rows) == iota(rows.shape[0])
+    rows = jnp.where(is_first, rows, int32(table_rows))
+    values = take(_dense_reference(*operands, **attributes), rows)
+    return rows, jnp.where((rows < int32(table_rows))[:, None], values, 0)
+
+
+def _dense_type(cotangent: Any, *operands: Any, table_rows: Any, **attributes: Any) -> Any:
+    return jax.ShapeDtypeStruct((table_rows, cotangent.shape[1]), cotangent.dtype)
+
+
+def _sparse_types(cotangent: Any, indices: Any, *operands: Any, **attributes: Any) -> Any:
+    return (
+        jax.ShapeDtypeStruct((indices.size,), jnp.int32),
+        jax.ShapeDtypeStruct((indices.size, cotangent.shape[1]), cotangent.dtype),
+    )
+
+
+# Operands of both: the cotangent, the fields of `Bags`, and the winning positions or None.
+DENSE_GRADIENT = Operator(
+    "embedding_bag_grad", _dense_type, _dense_reference, Backend(_plan, _dense_xla)
+)
+SPARSE_GRADIENT = Operator(
+    "embedding_bag_sparse_grad", _sparse_types, _sparse_reference, Backend(_plan, _sparse_xla)
+)

@@ -1,0 +1,76 @@
+"""The arithmetic that the bag kernels apply to each row."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ascend_ops.core import floats
+
+_LOWEST = floats.lowest_rank(np.float32)
+
+
+class _State(NamedTuple):
+    value: jax.Array
+    best_rank: jax.Array | None
+    winners: jax.Array | None
+    kept: jax.Array  # scalars from here on
+    bad: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class RowPooling:
+    """A `pallas.arithmetic.Pooling` for the three modes."""
+
+    mode: str
+    table_rows: int
+    padding_idx: int | None
+    find_winners: bool
+
+    def start(self, zeros: jax.Array) -> _State:
+        winners = jnp.full(zeros.shape, -1, jnp.int32) if self.find_winners else None
+        ranks = jnp.full(zeros.shape, _LOWEST, jnp.int32) if self.mode == "max" else None
+        return _State(zeros, ranks, winners, kept=jnp.int32(0), bad=jnp.int32(0))
+
+    def add(
+        self,
+        state: _State,
+        row: jax.Array,
+        *,
+        index: jax.Array,
+        position: jax.Array,
+        scale: jax.Array | None,
+        in_bag: Any,
+    ) -> _State:
+        bad = in_bag & ((index < 0) | (index >= self.table_rows))
+        keep = in_bag if self.padding_idx is None else in_bag & (index != self.padding_idx)
+        value, best_rank, winners = state.value, state.best_rank, state.winners
+        if best_rank is not None:
+            rank = floats.rank(floats.to_bits(row), jnp.float32, nan_wins=state.kept == 0)
+            rank = _where(keep, rank, best_rank)
+            wins, best_rank = rank > best_rank, jnp.maximum(rank, best_rank)
+            value = jnp.where(wins, row, value)
+            winners = None if winners is None else jnp.where(wins, position, winners)
+        else:
+            value = _where(keep, value + (row if scale is None else row * scale), value)
+        return _State(value, best_rank, winners, state.kept + _count(keep), state.bad | _count(bad))
+
+    def finish(self, state: _State) -> tuple[jax.Array, ...]:
+        value = state.value
+        if self.mode == "mean":
+            value /= jnp.maximum(state.kept, 1).astype(jnp.float32)
+        value = _where(state.bad != 0, np.float32(np.nan), value)
+        if state.winners is None:
+            return (value,)
+        return value, _where(state.bad != 0, np.int32(-1), state.winners)
+
+
+def _where(flag: Any, x: Any, row: jax.Array) -> jax.Array:
+    """Mosaic GPU does not broadcast a scalar condition by itself."""
+    return jnp.where(jnp.broadcast_to(flag, row.shape), x, row)
+
+
+def _count(flag: Any) -> jax.Array:
+    return jnp.where(flag, np.int32(1), np.int32(0))

@@ -1,0 +1,249 @@
+"""EmbeddingBag tuned for XLA.
+
+`table[indices].sum(1)` writes every gathered row out before it adds them. Separate gathers that are
+combined elementwise fuse into one pass instead, so every form here folds a fixed number of rows at
+a time that way. They differ in how those partial results come together.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_ascend_ops.bag import reference
+from jax_ascend_ops.bag.bags import Bags, classify, int32, iota, take, take_rows
+from jax_ascend_ops.bag.groups import Groups, merge_runs
+from jax_ascend_ops.core import floats
+from jax_ascend_ops.core.device import Device
+from jax_ascend_ops.core.inputs import is_empty, is_static
+
+_GROUP = 8  # more gathers in one pass are no faster
+_CHUNK_ELEMENTS = 2**18  # partial results that stay in the L2 until they are scattered
+_MAX_COLUMNS = 1024  # longer 2-D bags are few, and spread better as groups
+_NO_POSITION = np.iinfo(np.int32).max
+
+
+@dataclasses.dataclass(frozen=True)
+class XlaBagTiling:
+    """How the XLA path pools.
+
+    Attributes:
+        form: "columns" walks 2-D indices. "scatter" adds each chunk of groups to its bags, which is
+            ordered only on a CPU. "tree" merges all groups in a fixed order. "empty" has no work.
+        group: Rows folded in one fused pass.
+        chunk: Groups in one step of "scatter".
+    """
+
+    form: str
+    group: int = 0
+    chunk: int = 0
+
+    def __repr__(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in vars(self).items() if value)
+
+
+def plan(
+    device: Device,
+    table: Any,
+    *operands: Any,
+    form: str | None = None,
+    group: int = _GROUP,
+    chunk: int | None = None,
+    **attributes: Any,
+) -> XlaBagTiling:
+    bags = Bags(*operands)
+    if is_empty(*table.shape, *bags.indices.shape, bags.count):
+        return XlaBagTiling("empty")
+    length = bags.indices.shape[-1]
+    if form is None and bags.bounds is None and is_static(length) and length <= _MAX_COLUMNS:
+        return XlaBagTiling("columns", group)
+    if device.platform != "cpu" or form == "tree":
+        return XlaBagTiling("tree", group)
+    if chunk is None:
+        chunk = max(_CHUNK_ELEMENTS // table.shape[1], 16) if is_static(table.shape[1]) else 2048
+        if is_static(bags.indices.size, bags.count):
+            chunk = min(chunk, 4096, bags.indices.size // group + bags.count)
+    return XlaBagTiling("scatter", group, chunk)
+
+
+class _Slot(NamedTuple):
+    """One position of each of several groups."""
+
+    rows: jax.Array  # [groups, D]
+    owners: jax.Array  # [groups]
+    positions: jax.Array  # [groups, 1]
+    scales: jax.Array | None  # [groups, 1]
+
+
+class _Fold(NamedTuple):
+    """A commutative reduction over the usable positions of each bag.
+
+    Attributes:
+        term: What one position contributes, [groups, D].
+        neutral: The result for a bag without any, as a NumPy scalar of the terms' dtype.
+        spoiled: What a bad index contributes.
+    """
+
+    term: Callable[[_Slot], jax.Array]
+    combine: Any  # jnp.add, jnp.maximum or jnp.minimum
+    neutral: Any
+    spoiled: Any
+
+
+def pool(tiling: XlaBagTiling, table: jax.Array, *operands: Any, **attributes: Any) -> Any:
+    if tiling.form == "empty":
+        return reference.pool(table, *operands, **attributes)
+    bags, padding_idx = Bags(*operands), attributes["padding_idx"]
+    reduce = functools.partial(_FORMS[tiling.form], tiling, table, bags, padding_idx)
+    if attributes["mode"] == "max":
+        return _maximum(reduce, table, bags, padding_idx, attributes["find_winners"])
+
+    wide = floats.accumulator_dtype(table.dtype)
+
+    def scaled_row(slot: _Slot) -> jax.Array:
+        rows = slot.rows.astype(wide)
+        return rows if slot.scales is None else rows * slot.scales.astype(wide)
+
+    total = reduce(_Fold(scaled_row, jnp.add, wide.type(0), np.nan))
+    if attributes["mode"] == "mean":
+        total = floats.divide(total, jnp.maximum(bags.sizes(padding_idx), 1)[:, None])
+    return total.astype(table.dtype), None
+
+
+def _maximum(
+    reduce: Callable[[_Fold], jax.Array],
+    table: jax.Array,
+    bags: Bags,
+    padding_idx: int | None,
+    find_winners: bool,
+) -> tuple[jax.Array, jax.Array | None]:
+    """One pass finds the greatest rank. A second, where needed, finds who had it first."""
+    dtype, bits_dtype = table.dtype, floats.bits_dtype(table.dtype)
+    limits = np.iinfo(bits_dtype)
+
+    def rank(slot: _Slot) -> jax.Array:
+        return floats.rank(floats.to_bits(slot.rows), dtype)
+
+    best = reduce(_Fold(rank, jnp.maximum, bits_dtype.type(limits.min), limits.max))
+
+    def position_and_sign(slot: _Slot) -> jax.Array:
+        code = slot.positions * 2 + (floats.to_bits(slot.rows) < 0)
+        return jnp.where(rank(slot) == take(best, slot.owners), code, _NO_POSITION)
+
+    def earliest() -> jax.Array:
+        return reduce(_Fold(position_and_sign, jnp.minimum, np.int32(_NO_POSITION), _NO_POSITION))
+
+    # A rank gives back its value, but for the sign of a zero.
+    if find_winners:
+        codes = earliest()
+    else:
+        codes = lax.cond((best == 0).any(), earliest, lambda: jnp.zeros(best.shape, jnp.int32))
+    negative = (best < 0) | (codes & 1 == 1) & (best == 0)
+    bits = jnp.where(negative, jnp.abs(best) | limits.min, best)
+
+    # A NaN ranks lowest, but it wins in a bag's first row.
+    first = bags.first_kept(padding_idx)
+    first_row = floats.to_bits(take_rows(table, take(bags.indices.reshape(-1), first)))
+    sticks = floats.is_nan(first_row, dtype)
+    empty, spoiled = first[:, None] < 0, best == limits.max  # which, as bits, is a NaN
+    bits = jnp.where(empty, 0, jnp.where(sticks, first_row, bits))
+    winners = jnp.where(empty | spoiled, -1, jnp.where(sticks, first[:, None], codes >> 1))
+    return floats.from_bits(bits, dtype), winners if find_winners else None
+
+
+def _fold_groups(
+    fold: _Fold,
+    table: jax.Array,
+    padding_idx: int | None,
+    picked: Bags,
+    owners: jax.Array,
+    positions: jax.Array,
+    used: Any,
+) -> jax.Array:
+    """[groups, D]. `picked`, `positions` and `used` are [groups, size]."""
+    usable, bad = classify(picked.indices, table.shape[0], padding_idx)
+    # Behind the barrier the row numbers are computed once, not in the fused loop over columns.
+    rows = lax.optimization_barrier(jnp.where(usable & used, picked.indices, -1))
+    spoiled = fold.neutral.dtype.type(fold.spoiled)
+    partial = jnp.where((bad & used).any(1, keepdims=True), spoiled, fold.neutral)
+    for k in range(rows.shape[1]):
+        scales = None if picked.scales is None else picked.scales[:, k, None]
+        slot = _Slot(take_rows(table, rows[:, k]), owners, positions[:, k, None], scales)
+        term = jnp.where(rows[:, k, None] >= 0, fold.term(slot), fold.neutral)
+        partial = fold.combine(partial, term)
+    return partial
+
+
+def _by_columns(
+    tiling: XlaBagTiling, table: jax.Array, bags: Bags, padding_idx: int | None, fold: _Fold
+) -> jax.Array:
+    count, length = bags.indices.shape
+
+    def columns(start: Any, size: int) -> jax.Array:
+        picked = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size, axis=1), bags)
+        positions = (iota(count) * length)[:, None] + start + iota(size)
+        return _fold_groups(fold, table, padding_idx, picked, iota(count), positions, True)
+
+    size = tiling.group
+    head = (length - 1) % size + 1
+    if head == length:
+        return columns(0, head)
+    return lax.fori_loop(
+        int32(0),
+        int32((length - head) // size),
+        lambda step, partial: fold.combine(partial, columns(head + step * size, size)),
+        columns(0, head),
+    )
+
+
+def _fold_some_groups(
+    fold: _Fold,
+    table: jax.Array,
+    bags: Bags,
+    padding_idx: int | None,
+    groups: Groups,
+    first: Any,
+    count: Any,
+) -> tuple[jax.Array, jax.Array]:
+    owners, positions, used = groups.positions(first, count)
+    picked = jax.tree.map(lambda x: take(x, positions), bags._replace(bounds=None))
+    return owners, _fold_groups(fold, table, padding_idx, picked, owners, positions, used)
+
+
+def _by_scatter(
+    tiling: XlaBagTiling, table: jax.Array, bags: Bags, padding_idx: int | None, fold: _Fold
+) -> jax.Array:
+    bags, chunk = bags.flat(), tiling.chunk
+    groups = Groups.cut(bags, tiling.group, spare=chunk)
+    method = {jnp.add: "add", jnp.maximum: "max", jnp.minimum: "min"}[fold.combine]
+
+    def add_chunk(step: jax.Array, total: jax.Array) -> jax.Array:
+        owners, parts = _fold_some_groups(
+            fold, table, bags, padding_idx, groups, step * chunk, chunk
+        )
+        scatter = getattr(total.at[owners], method)
+        return scatter(parts, mode="drop", indices_are_sorted=True, wrap_negative_indices=False)
+
+    steps = lax.div(groups.firsts[-1] + (chunk - 1), int32(chunk))
+    start = jnp.full((bags.count, table.shape[1]), fold.neutral)
+    return lax.fori_loop(int32(0), steps, add_chunk, start)
+
+
+def _by_tree(
+    tiling: XlaBagTiling, table: jax.Array, bags: Bags, padding_idx: int | None, fold: _Fold
+) -> jax.Array:
+    bags = bags.flat()
+    groups = Groups.cut(bags, tiling.group, spare=0)
+    count = groups.owners.shape[0]
+    owners, parts = _fold_some_groups(fold, table, bags, padding_idx, groups, int32(0), count)
+    starts, stops = groups.firsts[:-1], groups.firsts[1:]
+    merged = merge_runs(fold.combine, parts, starts, stops, take(stops, owners))
+    return jnp.where((starts < stops)[:, None], merged, fold.neutral)
+
+
+_FORMS = {"columns": _by_columns, "scatter": _by_scatter, "tree": _by_tree}

@@ -1,0 +1,1 @@
+"""What every operator shares: its record, the choice of implementation, devices and errors."""

@@ -1,0 +1,95 @@
+"""The choice of implementation: one pure function, used by lowering and by `explain`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jax_ascend_ops.core.device import ASSUMED_DEVICES, Device
+from jax_ascend_ops.core.errors import UnsupportedError
+from jax_ascend_ops.core.operator import Backend, Call
+from jax_ascend_ops.pallas import compat
+from jax_ascend_ops.pallas.tiling import Declined
+
+KERNEL_PLATFORMS = {
+    "pallas_gpu": "cuda",
+    "pallas_tpu": "tpu",
+    "interpret_gpu": "cuda",
+    "interpret_tpu": "tpu",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """What runs for a call, and why each other candidate does not."""
+
+    implementation: str
+    tiling: Any
+    declined: dict[str, str]
+
+    def backend(self, call: Call) -> Backend:
+        if self.implementation == "xla":
+            return call.operator.xla
+        return call.operator.kernels[KERNEL_PLATFORMS[self.implementation]]
+
+
+def choose(call: Call, device: Device, *, partitioned: bool = False) -> Choice:
+    """Picks the implementation of `call` on `device`.
+
+    Args:
+        partitioned: Whether XLA will split the call over several devices.
+
+    Raises:
+        UnsupportedError: If the call names an implementation that cannot take it.
+    """
+    name = call.request.name
+    if name == "reference":
+        return Choice(name, None, {})
+    if name in KERNEL_PLATFORMS:
+        try:
+            return Choice(name, _plan_kernel(call, name, device, partitioned), {})
+        except Declined as reason:
+            raise UnsupportedError(f"{name} cannot run {call}: {reason}") from None
+
+    declined = {}
+    for kernel in ("pallas_gpu", "pallas_tpu") if name is None else ():
+        try:
+            tiling = _plan_kernel(call, kernel, device, partitioned)
+        except Declined as reason:
+            declined[kernel] = str(reason)
+            continue
+        if (drawback := _drawback(call, tiling)) is None:
+            return Choice(kernel, tiling, declined)
+        declined[kernel] = f"takes this case by name, but {drawback}"
+    return Choice("xla", _plan(call, call.operator.xla, device), declined)
+
+
+def _plan(call: Call, backend: Backend, device: Device) -> Any:
+    return backend.plan(
+        device, *call.operand_types, **dict(call.attributes), **dict(call.request.knobs)
+    )
+
+
+def _plan_kernel(call: Call, name: str, device: Device, partitioned: bool) -> Any:
+    platform = KERNEL_PLATFORMS[name]
+    if platform not in call.operator.kernels:
+        raise Declined(f"{call.operator.name} has no such kernel")
+    if call.request.interpreted:
+        device = ASSUMED_DEVICES[platform]
+    elif device.platform != platform:
+        raise Declined(f"it needs platform {platform}, and the program is for {device.platform}")
+    elif partitioned:
+        raise Declined("XLA cannot split a kernel over several devices; call it in shard_map")
+    if obstacle := device.kernel_obstacle or compat.version_obstacle(platform):
+        raise Declined(obstacle)
+    extents = [n for operand in call.operand_types if operand is not None for n in operand.shape]
+    if any(map(jax.export.is_symbolic_dim, extents)):
+        raise Declined("it needs static shapes, and an extent is symbolic")
+    return _plan(call, call.operator.kernels[platform], device)
+
+
+def _drawback(call: Call, tiling: Any) -> str | None:
+    """Why a kernel that takes the call is still not the automatic choice."""
+    if call.vmaps:
+        return "under this vmap it would be launched once for each element"
+    return call.operator.prefer_xla or tiling.copies

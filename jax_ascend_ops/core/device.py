@@ -1,0 +1,74 @@
+"""Descriptions of the devices that programs are planned for."""
+
+import dataclasses
+import re
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """As much of a device as the choice of implementation needs.
+
+    Attributes:
+        platform: JAX's lowering platform: "cpu", "cuda", "tpu", ...
+        kind: JAX's `device_kind`.
+    """
+
+    platform: str
+    kind: str
+
+    @property
+    def kernel_obstacle(self) -> str | None:
+        """Why our kernels are not for this chip, or None. Unknown kinds are taken to be newer."""
+        if self.platform == "cuda" and re.search(r"\b(K80|M60|P4|P40|P100|V100S?)\b", self.kind):
+            return f"the kernels need compute capability 7.5 or later, and this is a {self.kind}"
+        if self.platform == "tpu" and re.search(r"\bv[234]\b", self.kind):
+            return f"the kernels need a TPU v5e or later, and this is a {self.kind}"
+        return None
+
+
+NAMED_DEVICES = {
+    "cpu": Device("cpu", "cpu"),
+    "t4": Device("cuda", "Tesla T4"),
+    "l4": Device("cuda", "NVIDIA L4"),
+    "a100": Device("cuda", "NVIDIA A100"),
+    "h100": Device("cuda", "NVIDIA H100"),
+    "v5e": Device("tpu", "TPU v5 lite"),
+    "v6e": Device("tpu", "TPU v6 lite"),
+}
+
+# What is planned for when nothing says which chip: in an interpreter, or in an export made on a
+# machine without one. Mosaic GPU itself assumes Hopper there.
+ASSUMED_DEVICES = {"cuda": NAMED_DEVICES["h100"], "tpu": NAMED_DEVICES["v5e"]}
+
+
+def local_device() -> Device:
+    """The device that this process computes on by default."""
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    platform = device.platform
+    if platform == "gpu":
+        platform = "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+    return Device(platform, device.device_kind)
+
+
+def named_device(name: str | None) -> Device:
+    """The device called `name`, or this machine's for None."""
+    if name is None:
+        return local_device()
+    if name not in NAMED_DEVICES:
+        raise ValueError(f"device must be None or one of {', '.join(NAMED_DEVICES)}; got {name!r}")
+    return NAMED_DEVICES[name]
+
+
+def lowering_device(platform: str) -> Device:
+    """The chip that a program being lowered for `platform` is meant for."""
+    declared = jax.sharding.get_abstract_mesh().abstract_device
+    if declared is not None and declared.platform.replace("gpu", "cuda") == platform:
+        return Device(platform, declared.device_kind)
+    local = local_device()
+    if local.platform == platform:
+        return local
+    return ASSUMED_DEVICES.get(platform, Device(platform, platform))

@@ -1,0 +1,141 @@
+"""The primitive through which operators run, so that the choice is made at lowering."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jax_ascend_ops.core import meshes
+from jax_ascend_ops.core.choice import Choice, choose
+from jax_ascend_ops.core.device import NAMED_DEVICES, lowering_device
+from jax_ascend_ops.core.operator import Call, Operator, Request
+
+# Computes `call` from the operands that are present.
+operator_p = Primitive("ascend_op")
+operator_p.multiple_results = True
+
+# The identity. It shows `explain` the calls that are traced inline instead of bound as operator_p.
+inline_mark_p = Primitive("ascend_op_inline")
+
+
+def compute(operator: Operator, request: Request, *operands: Any, **attributes: Any) -> Any:
+    """Applies `operator` to checked operands."""
+    types = tuple(None if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
+    call = Call(operator, request, tuple(attributes.items()), types)
+    present = meshes.vary_together([x for x in operands if x is not None])
+    if request.name == "reference" or request.interpreted:
+        # The reference must stay open to every transformation, and the interpreters' ordered
+        # callbacks cannot be lowered from inside a primitive. Neither depends on the platform.
+        present[0] = inline_mark_p.bind(present[0], call=call)
+        results = _implementation(call, choose(call, NAMED_DEVICES["cpu"]))(*present)
+    else:
+        results = operator_p.bind(*present, call=call)
+    return jax.tree.unflatten(jax.tree.structure(call.result_types()), results)
+
+
+def _implementation(call: Call, choice: Choice) -> Callable[..., list[jax.Array]]:
+    """The chosen implementation, from the operands that are present to flat results."""
+    run = call.operator.reference
+    if choice.implementation != "reference":
+        run = functools.partial(choice.backend(call).run, choice.tiling)
+    is_kernel = choice.implementation not in ("reference", "xla")
+    if is_kernel:
+        run = functools.partial(run, interpret=call.request.interpreted)
+
+    def flat(*present: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(run(*call.with_gaps(present), **dict(call.attributes)))
+
+    function: Callable[..., list[jax.Array]] = flat
+    for batched in call.vmaps:
+        if is_kernel:
+            function = functools.partial(_map_in_turn, function, batched)
+        else:
+            function = jax.vmap(function, [0 if each else None for each in batched])
+    return function
+
+
+def _map_in_turn(function: Callable[..., Any], batched: Sequence[bool], *operands: Any) -> Any:
+    def one(slices: list[Any]) -> Any:
+        pairs = zip(operands, slices, strict=True)
+        return function(*(whole if piece is None else piece for whole, piece in pairs))
+
+    return lax.map(one, [x if each else None for x, each in zip(operands, batched, strict=True)])
+
+
+def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
+    shapes = [aval.shape for aval in avals]
+    batch_shape = []
+    for batched in reversed(call.vmaps):
+        batch_shape.append(shapes[batched.index(True)][0])
+        shapes = [s[1:] if each else s for s, each in zip(shapes, batched, strict=True)]
+    return [
+        meshes.result_aval(avals[0], (*batch_shape, *result.shape), result.dtype)
+        for result in jax.tree.leaves(call.result_types())
+    ]
+
+
+def _lower(platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
+    device = lowering_device(platform or "other")
+    partitioned = meshes.is_partitioned(ctx.module_context.axis_context)
+    function = _implementation(call, choose(call, device, partitioned=partitioned))
+    return mlir.lower_fun(function, multiple_results=True)(meshes.per_device(ctx), *operands)
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> Any:
+    batched = tuple(axis is not None for axis in axes)
+    operands = [
+        x if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(operands, axes, strict=True)
+    ]
+    results = NotImplemented
+    if call.operator.fold_batch is not None and not call.vmaps:
+        attributes = dict(call.attributes)
+        results = call.operator.fold_batch(
+            functools.partial(compute, call.operator, call.request, **attributes),
+            call.with_gaps(operands),
+            call.with_gaps(batched),
+            **attributes,
+        )
+    if results is NotImplemented:
+        mapped = dataclasses.replace(call, vmaps=(*call.vmaps, batched))
+        results = operator_p.bind(*operands, call=mapped)
+    flat = jax.tree.leaves(results)
+    return flat, [0] * len(flat)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
+    """Differentiates the reference. Public functions bring their own first derivatives."""
+    reference = _implementation(call, Choice("reference", None, {}))
+    _, tangents_out = jax.jvp(reference, list(primals), list(map(ad.instantiate_zeros, tangents)))
+    return operator_p.bind(*primals, call=call), tangents_out
+
+
+@functools.partial(jax.jit, static_argnames="call")
+def _run_eagerly(*operands: jax.Array, call: Call) -> Any:
+    return operator_p.bind(*operands, call=call)
+
+
+def _impl(*operands: jax.Array, call: Call) -> Any:
+    with jax.disable_jit(False):  # or the jit would come straight back here
+        return _run_eagerly(*operands, call=call)
+
+
+operator_p.def_impl(_impl)
+operator_p.def_abstract_eval(_abstract_eval)
+batching.primitive_batchers[operator_p] = _batch
+ad.primitive_jvps[operator_p] = _jvp
+for _platform in (None, "cpu", "cuda", "tpu"):
+    mlir.register_lowering(operator_p, functools.partial(_lower, _platform), platform=_platform)
+
+inline_mark_p.def_impl(lambda x, *, call: x)
+inline_mark_p.def_abstract_eval(lambda x, *, call: x)
+batching.defvectorized(inline_mark_p)
+ad.defjvp(inline_mark_p, lambda tangent, x, *, call: tangent)
+ad.primitive_transposes[inline_mark_p] = lambda cotangent, x, *, call: [cotangent]
+mlir.register_lowering(inline_mark_p, lambda ctx, x, *, call: [x])

@@ -1,0 +1,81 @@
+"""What it takes for an operator to work under `shard_map` and on explicit meshes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import PartitionSpec
+
+
+def _varying_axes(x: Any) -> frozenset[Any]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def vary_together(arrays: Any) -> Any:
+    """Marks every array of a pytree as varying over each `shard_map` axis that any of them does.
+
+    Call it ahead of a `custom_vjp`: its transpose is the sum over devices that the gradient of a
+    replicated operand needs.
+    """
+    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(arrays)))
+
+    def vary(x: Any) -> Any:
+        missing = axes - _varying_axes(x)
+        return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
+
+    return jax.tree.map(vary, arrays)
+
+
+def result_aval(operand: Any, shape: tuple[Any, ...], dtype: Any) -> Any:
+    """The type of a result that lives on the mesh of `operand` and varies as it does."""
+    sharding = operand.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
+    return operand.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+
+
+def is_partitioned(axis_context: Any) -> bool:
+    """Whether XLA will split what is lowered in this context over several devices."""
+    if hasattr(axis_context, "manual_axes"):
+        sizes = axis_context.mesh.shape
+        return any(size > 1 for axis, size in sizes.items() if axis not in axis_context.manual_axes)
+    return getattr(axis_context, "num_devices", 1) > 1
+
+
+def per_device(ctx: Any) -> Any:
+    """A lowering context in which nothing varies, so that implementations need not track that."""
+
+    def unvarying(aval: Any) -> Any:
+        return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=frozenset()))
+
+    return ctx.replace(
+        avals_in=list(map(unvarying, ctx.avals_in)), avals_out=list(map(unvarying, ctx.avals_out))
+    )
+
+
+def spec_of(x: Any) -> tuple[Any, ...]:
+    """For each axis of `x`, the explicit mesh axes that it is split over, or None."""
+    spec = tuple(jax.typeof(x).sharding.spec)
+    return spec + (None,) * (x.ndim - len(spec))
+
+
+def on_any_mesh(function: Callable[..., Any], result_specs: Any, *operands: Any) -> Any:
+    """Calls `function`, leaving explicit mesh axes to XLA inside it.
+
+    Args:
+        result_specs: A `PartitionSpec` for all results, or a pytree of them. Only used when an
+            operand lives on a mesh with explicit axes.
+    """
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands)]
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(*operands)
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(
+            function, axes=mesh.explicit_axes, out_sharding=result_specs
+        )
+        return automatic(*operands)
+
+
+def overlap(first: Any, second: Any) -> bool:
+    """Whether two entries of a `PartitionSpec` share a mesh axis."""
+    return bool(set(jax.tree.leaves(first)) & set(jax.tree.leaves(second)))

@@ -1,0 +1,118 @@
+"""The operator record, and the record of one call of it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+IMPLEMENTATIONS = (
+    "reference",
+    "xla",
+    "pallas_gpu",
+    "pallas_tpu",
+    "interpret_gpu",
+    "interpret_tpu",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """One way to compute an operator.
+
+    Attributes:
+        plan: `(device, *operand_types, **attributes, **knobs) -> tiling`. A pure function, which
+            raises `Declined` for a case that it cannot take. Knobs override its choices.
+        run: `(tiling, *operands, **attributes) -> results`. A kernel's also takes `interpret`.
+    """
+
+    plan: Callable[..., Any]
+    run: Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Operator:
+    """Everything that dispatch and `explain` need to know about an operator.
+
+    Operands are positional arrays, or None where optional; attributes are hashable keywords. Both
+    were checked by the public function, so nothing here validates.
+
+    Attributes:
+        name: As shown to users.
+        result_types: `(*operand_types, **attributes) ->` a pytree of `ShapeDtypeStruct`.
+        reference: `(*operands, **attributes) -> results` in plain jnp. It also supplies any
+            derivative that the public function has no rule for.
+        xla: The tuned jnp path, which takes every case.
+        kernels: Backends by lowering platform, "cuda" or "tpu".
+        prefer_xla: Why the automatic choice passes over the kernels, if it does.
+        fold_batch: `(compute, operands, batched, **attributes) -> results`. Expresses `vmap` as
+            one larger call of `compute(*operands)`; batch axes lead. May return NotImplemented.
+    """
+
+    name: str
+    result_types: Callable[..., Any]
+    reference: Callable[..., Any]
+    xla: Backend
+    kernels: Mapping[str, Backend] = dataclasses.field(default_factory=dict)
+    prefer_xla: str | None = None
+    fold_batch: Callable[..., Any] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A value of `implementation=`. Tests pass one directly, with knobs that force a tiling."""
+
+    name: str | None
+    knobs: tuple[tuple[str, Any], ...] = ()
+
+    @classmethod
+    def of(cls, implementation: "str | Request | None") -> "Request":
+        """Checks what a user gave as `implementation=`."""
+        if isinstance(implementation, Request):
+            return implementation
+        if implementation is not None and implementation not in IMPLEMENTATIONS:
+            raise ValueError(
+                f"implementation must be None or one of {', '.join(IMPLEMENTATIONS)}; "
+                f"got {implementation!r}"
+            )
+        return cls(implementation)
+
+    @property
+    def interpreted(self) -> bool:
+        return self.name in ("interpret_gpu", "interpret_tpu")
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The static part of one operator call.
+
+    Attributes:
+        operand_types: Shapes and dtypes as the operator sees them, without the axes of `vmaps`.
+        vmaps: For each `vmap` that the operator could not fold, innermost first, which of the
+            operands that are not None have a leading batch axis.
+    """
+
+    operator: Operator
+    request: Request
+    attributes: tuple[tuple[str, Any], ...]
+    operand_types: tuple[jax.ShapeDtypeStruct | None, ...]
+    vmaps: tuple[tuple[bool, ...], ...] = ()
+
+    def __str__(self) -> str:
+        operands = [
+            f"{operand.dtype}[{', '.join(map(str, operand.shape))}]"
+            for operand in self.operand_types
+            if operand is not None
+        ]
+        attributes = [f"{name}={value}" for name, value in self.attributes]
+        return f"{self.operator.name}({', '.join(operands + attributes)})"
+
+    __repr__ = __str__
+
+    def with_gaps(self, present: Any) -> tuple[Any, ...]:
+        """Spreads one value for each operand that is present over all operand positions."""
+        values = iter(present)
+        return tuple(None if operand is None else next(values) for operand in self.operand_types)
+
+    def result_types(self) -> Any:
+        return self.operator.result_types(*self.operand_types, **dict(self.attributes))

@@ -1,0 +1,130 @@
+"""The benchmark: ours beside plain jitted jnp and PyTorch."""
+
+import datetime
+import functools
+import importlib
+import importlib.util
+import itertools
+import os
+import platform
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+
+from jax_ascend_ops.core.device import local_device
+from jax_ascend_ops.core.errors import UnsupportedError
+from jax_ascend_ops.core.explain import explain
+from jax_ascend_ops.harness import timing
+from jax_ascend_ops.harness.check import local_kernels
+from jax_ascend_ops.harness.suite import Suite, Workload, generator
+
+FORMAT = "jax_ascend_ops.bench"
+FORMAT_VERSION = 1
+
+
+def describe_machine() -> str:
+    device = local_device()
+    name = device.kind
+    if device.platform == "cpu":
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        name = f"CPU ({platform.machine()}, {cores} cores)"
+    return f"{name}, jax {jax.__version__}"
+
+
+def automatic_choice(workload: Workload, arrays: Sequence[jax.Array]) -> str:
+    calls = explain(functools.partial(workload.ours, implementation=None), *arrays)
+    return "+".join(dict.fromkeys(call.implementation for call in calls))
+
+
+def bench(suites: Iterable[Suite], rounds: int) -> dict[str, Any]:
+    """Prints a row for each workload as it finishes, and returns the report that --json saves."""
+    torch = _torch_for_this_device()
+    copy_rate = timing.copy_bandwidth(rounds)
+    peer = "no PyTorch" if torch is None else f"PyTorch {torch.__version__}"
+    print(f"{describe_machine()}, {peer}; a copy moves {copy_rate / 1e9:.1f} GB/s")
+    print(
+        f"{'case':<42} {'runs':<11}{'ms':>9}{'GB/s':>8}{'of copy':>9}{'temp MB':>9}"
+        f"{'vs jnp':>9}{'vs torch':>10}"
+    )
+    results = []
+    for suite in suites:
+        for workload in suite.workloads:
+            results.append({"operator": suite.operator, **_measure(workload, torch, rounds)})
+            _print_rows(results[-1], copy_rate)
+    return {
+        "format": FORMAT,
+        "version": FORMAT_VERSION,
+        "date": datetime.date.today().isoformat(),
+        "machine": describe_machine(),
+        "torch": None if torch is None else str(torch.__version__),
+        "copy_bytes_per_second": copy_rate,
+        "results": results,
+    }
+
+
+def _measure(workload: Workload, torch: Any, rounds: int) -> dict[str, Any]:
+    inputs = workload.make(generator(workload.name, 0))
+
+    def compiled(implementation: str | None) -> Any:
+        function = functools.partial(workload.ours, implementation=implementation)
+        return jax.jit(function).lower(*inputs[0]).compile()
+
+    chosen, ours = automatic_choice(workload, inputs[0]), compiled(None)
+    programs = {"ours": ours, "jnp": jax.jit(workload.plain).lower(*inputs[0]).compile()}
+    # On an accelerator the candidate that was passed over is timed too, to test that choice.
+    kernels = local_kernels()
+    for other in [name for name in ("xla", *kernels) if name != chosen] if kernels else ():
+        try:
+            programs[other] = compiled(other)
+        except UnsupportedError:
+            continue
+    contenders = {name: timing.in_turn(program, inputs) for name, program in programs.items()}
+    if torch is not None:
+        contenders["torch"] = _torch_contender(torch, workload, inputs)
+    memory = ours.memory_analysis()
+    return {
+        "case": workload.name,
+        "implementation": chosen,
+        "bytes_moved": workload.bytes_moved,
+        "temporary_bytes": memory.temp_size_in_bytes,
+        "seconds": timing.median_seconds(contenders, rounds),
+    }
+
+
+def _torch_for_this_device() -> Any:
+    if importlib.util.find_spec("torch") is None:
+        return None
+    torch, device = importlib.import_module("torch"), local_device().platform
+    return torch if device == "cpu" or (device == "cuda" and torch.cuda.is_available()) else None
+
+
+def _torch_contender(torch: Any, workload: Workload, inputs: Any) -> timing.Contender:
+    # The very same buffers: whether memory has huge pages changes a gather's speed.
+    sets = itertools.cycle([[torch.from_dlpack(x) for x in arrays] for arrays in inputs])
+    on_gpu = local_device().platform == "cuda"
+
+    def run() -> Any:
+        result = workload.torch(torch, *next(sets))
+        if on_gpu:
+            torch.cuda.synchronize()
+        return result
+
+    return run
+
+
+def _print_rows(result: dict[str, Any], copy_rate: float) -> None:
+    seconds = result["seconds"]
+    for name in [name for name in seconds if name not in ("jnp", "torch")]:
+        time, is_default = seconds[name], name == "ours"
+        rate = (result["bytes_moved"] or 0) / time
+        cells = [
+            f"{result['case'] if is_default else '':<42}",
+            f" {result['implementation'] if is_default else name:<11}",
+            f"{time * 1e3:>9.3f}",
+            f"{rate / 1e9:>8.1f}{rate / copy_rate:>9.0%}" if rate else f"{'-':>8}{'-':>9}",
+            f"{result['temporary_bytes'] / 1e6:>9.1f}" if is_default else f"{'-':>9}",
+            f"{seconds['jnp'] / time:>8.2f}x",
+            f"{seconds['torch'] / time:>9.2f}x" if "torch" in seconds else f"{'-':>10}",
+        ]
+        print("".join(cells), flush=True)

@@ -1,0 +1,14 @@
+"""One module for each operator family, each with a list `SUITES`. They need no registering."""
+
+import functools
+import importlib
+import pkgutil
+
+from jax_ascend_ops.harness.suite import Suite
+
+
+@functools.cache
+def all_suites() -> tuple[Suite, ...]:
+    names = sorted(module.name for module in pkgutil.iter_modules(__path__))
+    modules = [importlib.import_module(f"{__name__}.{name}") for name in names]
+    return tuple(suite for module in modules for suite in module.SUITES)

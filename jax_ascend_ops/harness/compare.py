@@ -1,0 +1,71 @@
+"""Comparing results, and saying how they differ."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ascend_ops.harness.suite import Tolerance
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """`error` is the largest difference between finite values; `mismatch` is None for a match."""
+
+    error: float
+    mismatch: str | None
+
+
+def compare(actual: Any, expected: Any, tolerance: Tolerance) -> Comparison:
+    """Compares two pytrees of arrays. NaN matches NaN, and exact floats must agree in sign."""
+    got, wanted = jax.tree.leaves_with_path(actual), jax.tree.leaves(expected)
+    if len(got) != len(wanted):
+        return Comparison(np.inf, f"{len(got)} results, expected {len(wanted)}")
+    error, mismatches = 0.0, []
+    for (path, x), y in zip(got, wanted, strict=True):
+        leaf = _compare_arrays(np.asarray(x), np.asarray(y), tolerance)
+        error = max(error, leaf.error)
+        if leaf.mismatch:
+            mismatches.append(f"result{jax.tree_util.keystr(path)}: {leaf.mismatch}")
+    return Comparison(error, "; ".join(mismatches) or None)
+
+
+def unit_in_last_place(values: np.ndarray, dtype: Any) -> np.ndarray:
+    """The spacing of `dtype` at each of the float64 `values`."""
+    info = jnp.finfo(dtype)
+    exponents = np.frexp(np.maximum(np.abs(values), float(info.tiny)))[1]
+    return np.ldexp(1.0, exponents - 1 - info.nmant)
+
+
+def _compare_arrays(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> Comparison:
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        got, wanted = (f"{x.dtype}{list(x.shape)}" for x in (actual, expected))
+        return Comparison(np.inf, f"got {got}, expected {wanted}")
+    with np.errstate(invalid="ignore"):
+        a, b = actual.astype(np.float64), expected.astype(np.float64)
+        finite = np.isfinite(a) & np.isfinite(b)
+        distance = np.where(finite, np.abs(a - b), 0)
+        wrong = actual != expected
+        if jnp.issubdtype(actual.dtype, jnp.floating):
+            allowed = tolerance.absolute + tolerance.ulps * unit_in_last_place(b, actual.dtype)
+            close = finite & (distance <= allowed)
+            if tolerance == Tolerance():
+                close &= np.signbit(a) == np.signbit(b)
+            wrong = ~(close | (~finite & (a == b)) | (np.isnan(a) & np.isnan(b)))
+    error = float(distance.max(initial=0))
+    if not wrong.any():
+        return Comparison(error, None)
+
+    def describe(flat_index: Any) -> str:
+        at = np.unravel_index(flat_index, actual.shape)
+        return f"{list(map(int, at))} (got {actual[at]!s}, expected {expected[at]!s})"
+
+    mismatch = f"{wrong.sum()} of {wrong.size} elements differ, first at {describe(wrong.argmax())}"
+    if (wrong & finite).any():
+        excess = np.where(wrong & finite, distance, -1)
+        mismatch += f", most by {excess.max():.3g} at {describe(excess.argmax())}"
+    if special := (wrong & ~finite).sum():
+        mismatch += f", {special} of them with NaN or infinity"
+    return Comparison(error, mismatch)

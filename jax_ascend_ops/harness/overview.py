@@ -1,0 +1,40 @@
+"""The main job: each operator once, at a realistic size, checked and timed."""
+
+import functools
+from collections.abc import Iterable
+
+import jax
+
+from jax_ascend_ops.harness import timing
+from jax_ascend_ops.harness.bench import automatic_choice, describe_machine
+from jax_ascend_ops.harness.compare import compare
+from jax_ascend_ops.harness.suite import Suite, generator
+
+_ROUNDS = 3
+
+
+def overview(suites: Iterable[Suite]) -> bool:
+    """Prints a row for each headline workload. Returns whether all matched the reference."""
+    print(describe_machine())
+    print(f"{'case':<42} {'runs':<11}{'max error':>10}{'ms':>9}{'vs plain jnp':>14}")
+    all_match = True
+    for workload in (each for suite in suites for each in suite.workloads if each.headline):
+        inputs = workload.make(generator(workload.name, 0))
+        ours, reference = (
+            jax.jit(functools.partial(workload.ours, implementation=name))
+            for name in (None, "reference")
+        )
+        comparison = compare(ours(*inputs[0]), reference(*inputs[0]), workload.tolerance)
+        programs = {"ours": ours, "jnp": jax.jit(workload.plain)}
+        contenders = {name: timing.in_turn(program, inputs) for name, program in programs.items()}
+        seconds = timing.median_seconds(contenders, _ROUNDS)
+        print(
+            f"{workload.name:<42} {automatic_choice(workload, inputs[0]):<11}"
+            f"{comparison.error:>10.2g}{seconds['ours'] * 1e3:>9.3f}"
+            f"{seconds['jnp'] / seconds['ours']:>13.1f}x",
+            flush=True,
+        )
+        if comparison.mismatch:
+            all_match = False
+            print(f"  MISMATCH with the reference: {comparison.mismatch}")
+    return all_match

@@ -1,0 +1,90 @@
+"""The records in which an operator hands its cases to the harness and the tests."""
+
+import dataclasses
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Tolerance:
+    """A float may be off by `ulps` units in its last place, plus `absolute`. Default: exact."""
+
+    ulps: float = 0
+    absolute: float = 0
+
+
+EXACT = Tolerance()
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A small seeded input on which every implementation must agree with the reference.
+
+    Attributes:
+        function: `(*arrays, implementation) -> results`. The first result is differentiated.
+        make: Draws the arrays.
+        differentiable: The positions of the arrays that have a gradient.
+        transformed: Whether the tests also put the case through vmap, scan, shard_map and so on.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    make: Callable[[np.random.Generator], Sequence[np.ndarray]]
+    tolerance: Tolerance = EXACT
+    differentiable: tuple[int, ...] = ()
+    gradient_tolerance: Tolerance = EXACT
+    transformed: bool = False
+
+    def arrays(self, seed: int = 0) -> list[jax.Array]:
+        return [jnp.asarray(x) for x in self.make(generator(self.name, seed))]
+
+    def gradient(self, *arrays: jax.Array, implementation: Any) -> Any:
+        """The gradients of the first result, under a fixed cotangent of uneven values."""
+
+        def loss(*arrays: jax.Array) -> jax.Array:
+            y = jax.tree.leaves(self.function(*arrays, implementation=implementation))[0]
+            cotangent = (np.arange(y.size) * 7 % 11 - 5).reshape(y.shape) / 4
+            return (y * cotangent.astype(y.dtype)).sum()
+
+        return jax.grad(loss, self.differentiable)(*arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """A realistic input to time.
+
+    Attributes:
+        make: Draws several sets of arrays. They are used in turn, so that caches do not serve them.
+        ours: `(*arrays, implementation) -> results`.
+        plain: The same work as a competent user would write it in jnp.
+        torch: `(torch, *tensors)`, the same work in PyTorch.
+        bytes_moved: What must be read and written at the least; None if that says little.
+        headline: Whether the main job runs it.
+    """
+
+    name: str
+    make: Callable[[np.random.Generator], Sequence[Sequence[jax.Array]]]
+    ours: Callable[..., Any]
+    plain: Callable[..., Any]
+    torch: Callable[..., Any]
+    bytes_moved: int | None
+    tolerance: Tolerance = EXACT
+    headline: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Suite:
+    """Everything that the harness runs for one operator."""
+
+    operator: str
+    cases: Sequence[Case]
+    workloads: Sequence[Workload] = ()
+
+
+def generator(name: str, seed: int) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(name.encode())])

@@ -1,0 +1,59 @@
+"""Timing several ways to do the same work, fairly."""
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+# Long enough for the previous contender's threads to stop spinning.
+_WARM_UP_SECONDS = 0.02
+_SECONDS_PER_TURN = 0.03
+
+Contender = Callable[[], Any]  # does the work once and returns when it is done
+
+
+def in_turn(function: Callable[..., Any], inputs: Sequence[Sequence[Any]]) -> Contender:
+    """Calls a JAX function on each set of `inputs` in turn."""
+    sets = itertools.cycle(inputs)
+    return lambda: jax.block_until_ready(function(*next(sets)))
+
+
+def median_seconds(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
+    """Gives each contender a warm turn in every round, so that drift in the machine hits all."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            _time_for(contender, _WARM_UP_SECONDS)
+            samples[name] += _time_for(contender, _SECONDS_PER_TURN)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _time_for(contender: Contender, seconds: float) -> list[float]:
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while not times or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        result = contender()
+        times.append(time.perf_counter() - start)
+        del result  # freed outside the timed span
+    return times
+
+
+def copy_bandwidth(rounds: int) -> float:
+    """Bytes read and written each second when 256 MB are copied into a buffer that exists."""
+    source = jnp.arange(2**26, dtype=jnp.float32)
+    buffers = [jnp.zeros_like(source)]
+
+    @functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
+    def overwrite(destination: jax.Array, source: jax.Array) -> jax.Array:
+        return -source  # XLA's CPU would give a plain copy to a single thread
+
+    def copy() -> None:
+        buffers.append(overwrite(buffers.pop(), source).block_until_ready())
+
+    return 2 * source.nbytes / median_seconds({"copy": copy}, rounds)["copy"]

@@ -1,0 +1,43 @@
+"""Everything about Pallas that depends on the version of JAX."""
+
+import importlib
+from typing import Any
+
+import jax
+
+
+class _LazyModule:
+    """A module imported on first use: CPU users should not pay for loading Mosaic."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(importlib.import_module(self._name), attribute)
+
+
+pl: Any = _LazyModule("jax.experimental.pallas")
+plgpu: Any = _LazyModule("jax.experimental.pallas.mosaic_gpu")
+pltpu: Any = _LazyModule("jax.experimental.pallas.tpu")
+
+
+def version_obstacle(platform: str) -> str | None:
+    """Why this JAX cannot build our kernels for `platform`, or None."""
+    if platform == "cuda" and jax.__version_info__ < (0, 11, 2):
+        return f"the GPU kernels need jax 0.11.2 or later (Python 3.12); this is {jax.__version__}"
+    return None
+
+
+def gpu_interpreter(interpret: bool) -> Any:
+    """The `interpret=` argument of a GPU kernel. Races and bounds are always checked."""
+    return plgpu.InterpretGPUParams(detect_races=True) if interpret else None
+
+
+def tpu_interpreter(interpret: bool) -> Any:
+    """The `interpret=` argument of a TPU kernel. Races and bounds are always checked."""
+    return pltpu.InterpretParams(detect_races=True) if interpret else False
+
+
+def reset_interpreter() -> None:
+    """Makes the TPU interpreter usable again after a kernel has raised in it."""
+    pltpu.reset_tpu_interpret_mode_state()

@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels. A block is one warpgroup of 128 threads."""

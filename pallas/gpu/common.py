@@ -1,0 +1,41 @@
+"""Launching, and loads of a chosen width."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ascend_ops.pallas import compat
+from jax_ascend_ops.pallas.compat import pl, plgpu
+from jax_ascend_ops.pallas.tiling import GPU_THREADS
+
+
+def launch(
+    body: Callable[..., None], out_type: Any, *, blocks: int, name: str, interpret: bool
+) -> Callable[..., Any]:
+    """A kernel that calls `body(block_number, *operand_refs, *output_refs)` in each block."""
+    return plgpu.kernel(
+        lambda *refs: body(lax.axis_index("block"), *refs),
+        out_type=out_type,
+        grid=(blocks,),
+        grid_names=("block",),
+        kernel_name=name,
+        # Not Lane semantics: there a `where` between a constant and a vector of signed integers
+        # comes out unsigned, which neither the compiler nor the interpreter reports.
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
+        interpret=compat.gpu_interpreter(interpret),
+    )
+
+
+def load_tile(ref: Any, start: Any, size: int, vector: int) -> jax.Array:
+    """`ref[start : start + size]`, `vector` elements a load. `start` must be a multiple of that."""
+    layout = plgpu.Layout.WG_STRIDED((size,), vec_size=vector)
+    return plgpu.load(ref.at[pl.ds(start, size)], layout=layout, optimized=False)
+
+
+def flat_for_threads(x: jax.Array) -> jax.Array:
+    """`x` flattened, and padded with zeros if it has fewer elements than a block has threads."""
+    flat = x.reshape(-1)
+    return jnp.pad(flat, (0, GPU_THREADS - x.size)) if x.size < GPU_THREADS else flat
