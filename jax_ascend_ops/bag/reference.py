@@ -52,7 +52,7 @@ def pool(
             rows *= jnp.where(usable, bags.scales.astype(rows.dtype), 0)[:, None]
         y = per_bag(rows)
         if mode == "mean":
-            y /= jnp.maximum(bags.sizes(padding_idx), 1).astype(y.dtype)[:, None]
+            y = floats.divide(y, jnp.maximum(bags.sizes(padding_idx), 1)[:, None])
     y = jnp.where(spoiled, y + jnp.nan, y)
     return y.astype(table.dtype), winners if find_winners else None
 

@@ -60,7 +60,7 @@ class RowPooling:
     def finish(self, state: _State) -> tuple[jax.Array, ...]:
         value = state.value
         if self.mode == "mean":
-            value /= jnp.maximum(state.kept, 1).astype(jnp.float32)
+            value = floats.divide(value, jnp.maximum(state.kept, 1))
         value = _where(state.bad != 0, np.float32(np.nan), value)
         if state.winners is None:
             return (value,)

@@ -1,7 +1,9 @@
 """Descriptions of the devices that programs are planned for."""
 
+import contextlib
 import dataclasses
 import re
+from typing import Any
 
 import jax
 
@@ -65,10 +67,20 @@ def named_device(name: str | None) -> Device:
 
 def lowering_device(platform: str) -> Device:
     """The chip that a program being lowered for `platform` is meant for."""
-    declared = jax.sharding.get_abstract_mesh().abstract_device
-    if declared is not None and declared.platform.replace("gpu", "cuda") == platform:
-        return Device(platform, declared.device_kind)
+    known = jax.sharding.get_abstract_mesh().abstract_device
+    if known is not None and known.platform.replace("gpu", "cuda") == platform:
+        return Device(platform, known.device_kind)
     local = local_device()
     if local.platform == platform:
         return local
     return ASSUMED_DEVICES.get(platform, Device(platform, platform))
+
+
+def declared(device: Device) -> contextlib.AbstractContextManager[Any]:
+    """A context that names the chip to Mosaic TPU, which does not lower without knowing it."""
+    mesh = jax.sharding.get_abstract_mesh()
+    known = mesh.abstract_device
+    if device.platform != "tpu" or (known is not None and known.platform == "tpu"):
+        return contextlib.nullcontext()
+    chip = jax.sharding.AbstractDevice(device_kind=device.kind, num_cores=1, platform="tpu")
+    return jax.sharding.use_abstract_mesh(mesh.update(abstract_device=chip))

@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_ascend_ops.core import meshes
 from jax_ascend_ops.core.choice import Choice, choose
-from jax_ascend_ops.core.device import NAMED_DEVICES, lowering_device
+from jax_ascend_ops.core.device import NAMED_DEVICES, declared, lowering_device
 from jax_ascend_ops.core.operator import Call, Operator, Request
 
 # Computes `call` from the operands that are present.
@@ -33,7 +33,11 @@ def compute(operator: Operator, request: Request, *operands: Any, **attributes: 
         # The reference must stay open to every transformation, and the interpreters' ordered
         # callbacks cannot be lowered from inside a primitive. Neither depends on the platform.
         present[0] = inline_mark_p.bind(present[0], call=call)
-        results = _implementation(call, choose(call, NAMED_DEVICES["cpu"]))(*present)
+        function = _implementation(call, choose(call, NAMED_DEVICES["cpu"]))
+        if request.interpreted:
+            function = jax.custom_batching.sequential_vmap(function)
+        results = function(*present)
+        _, results = meshes.vary_together((present, results))  # kernels do not track it
     else:
         results = operator_p.bind(*present, call=call)
     return jax.tree.unflatten(jax.tree.structure(call.result_types()), results)
@@ -84,7 +88,8 @@ def _lower(platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
     device = lowering_device(platform or "other")
     partitioned = meshes.is_partitioned(ctx.module_context.axis_context)
     function = _implementation(call, choose(call, device, partitioned=partitioned))
-    return mlir.lower_fun(function, multiple_results=True)(meshes.per_device(ctx), *operands)
+    with declared(device):
+        return mlir.lower_fun(function, multiple_results=True)(meshes.per_device(ctx), *operands)
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> Any:

@@ -59,5 +59,8 @@ def accumulator_dtype(dtype: Any) -> np.dtype:
 
 
 def divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
-    """x / divisor, rounded once. XLA would multiply by the reciprocal of a broadcast divisor."""
-    return x / jnp.where(x == 0, 1, divisor.astype(x.dtype))
+    """x / divisor, rounded once.
+
+    XLA would multiply by the reciprocal of a broadcast divisor, so this one depends on x.
+    """
+    return x / jnp.where(jnp.isnan(x), 1, divisor.astype(x.dtype))

@@ -42,9 +42,15 @@ def is_partitioned(axis_context: Any) -> bool:
 
 
 def per_device(ctx: Any) -> Any:
-    """A lowering context in which nothing varies, so that implementations need not track that."""
+    """A lowering context on the current mesh in which nothing varies.
+
+    Implementations then need not track what varies under `shard_map`.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
 
     def unvarying(aval: Any) -> Any:
+        if not mesh.empty and not aval.sharding.mesh.empty:
+            aval = aval.update(sharding=aval.sharding.update(mesh=mesh))
         return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=frozenset()))
 
     return ctx.replace(

@@ -29,7 +29,8 @@ def _reference(x: jax.Array, y: jax.Array) -> jax.Array:
     if not _is_float(x.dtype):
         return jnp.all(x == y)
     a, b = floats.to_bits(x), floats.to_bits(y)
-    both_zero = (floats.magnitude(a, x.dtype) == 0) & (floats.magnitude(b, x.dtype) == 0)
+    # Tested together: LLVM turns the test of one float's bits back into a compare that flushes.
+    both_zero = floats.magnitude(a | b, x.dtype) == 0
     return jnp.all(((a == b) & ~jnp.isnan(x)) | both_zero)
 
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas import compat
 from jax_ascend_ops.pallas.arithmetic import Pooling
 from jax_ascend_ops.pallas.compat import pl, pltpu
 from jax_ascend_ops.pallas.tiling import TpuBagTiling, ceil_div, round_up
+from jax_ascend_ops.pallas.tpu.common import launch
 
 
 class _Sources(NamedTuple):
@@ -167,16 +167,16 @@ def pool_bags(
     bounds_spec = pl.BlockSpec(
         (None, 1, per_block + 1), lambda i, j: (i, 0, 0), memory_space=pltpu.SMEM
     )
-    outputs = pl.pallas_call(
+    outputs = launch(
         body,
-        out_shape=[jax.ShapeDtypeStruct((bags, width), dtype) for dtype in out_dtypes],
+        [jax.ShapeDtypeStruct((bags, width), dtype) for dtype in out_dtypes],
         grid=(blocks, width // tiling.columns),
         in_specs=[bounds_spec, jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), sources)],
         out_specs=[pl.BlockSpec(tile, lambda i, j: (i, j))] * len(out_dtypes),
         scratch_shapes=[buffers, [pltpu.VMEM(tile, result.dtype) for result in results]],
-        compiler_params=pltpu.CompilerParams(dimension_semantics=["parallel", "parallel"]),
+        parallel=True,
         name="bag",
-        interpret=compat.tpu_interpreter(interpret),
+        interpret=interpret,
     )(_bounds_by_block(bounds, blocks, per_block), sources)
     return tuple(outputs)
 

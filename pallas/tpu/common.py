@@ -1,11 +1,40 @@
-"""Blocks of a streamed array."""
+"""Launching, and blocks of a streamed array."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from jax_ascend_ops.pallas.compat import pl
+from jax_ascend_ops.pallas import compat
+from jax_ascend_ops.pallas.compat import pl, pltpu
 from jax_ascend_ops.pallas.tiling import TPU_LANES, TpuStreamTiling
+
+
+def launch(
+    body: Callable[..., None],
+    out_type: Any,
+    *,
+    grid: tuple[int, ...],
+    parallel: bool,
+    interpret: bool,
+    **options: Any,
+) -> Callable[..., Any]:
+    """`pallas_call`. With `parallel`, blocks are independent and may run on several cores."""
+    if parallel:
+        options["compiler_params"] = pltpu.CompilerParams(
+            dimension_semantics=["parallel"] * len(grid)
+        )
+
+    def kernel(*operands: Any) -> Any:
+        varies = jax.typeof(jax.tree.leaves(operands)[0]).manual_axis_type  # under shard_map
+        out_shape = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=varies), out_type
+        )
+        return pl.pallas_call(
+            body, out_shape, grid=grid, interpret=compat.tpu_interpreter(interpret), **options
+        )(*operands)
+
+    return kernel
 
 
 def block_spec(tiling: TpuStreamTiling, first: int = 0) -> Any:

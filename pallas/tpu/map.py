@@ -5,11 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ascend_ops.pallas import compat
 from jax_ascend_ops.pallas.arithmetic import Pointwise
-from jax_ascend_ops.pallas.compat import pl, pltpu
+from jax_ascend_ops.pallas.compat import pl
 from jax_ascend_ops.pallas.tiling import TpuStreamTiling
-from jax_ascend_ops.pallas.tpu.common import block_spec, load_block
+from jax_ascend_ops.pallas.tpu.common import block_spec, launch, load_block
 
 
 def map_tiles(
@@ -33,14 +32,14 @@ def map_tiles(
         def _() -> None:
             y_ref[...] = function.general(load_block(x_ref)).reshape(y_ref.shape)
 
-    y = pl.pallas_call(
+    y = launch(
         body,
-        out_shape=jax.ShapeDtypeStruct(view.shape, view.dtype),
+        jax.ShapeDtypeStruct(view.shape, view.dtype),
         grid=tiling.grid,
         in_specs=[block_spec(tiling)],
         out_specs=block_spec(tiling),
-        compiler_params=pltpu.CompilerParams(dimension_semantics=["parallel"] * view.ndim),
+        parallel=True,
         name="map",
-        interpret=compat.tpu_interpreter(interpret),
+        interpret=interpret,
     )(view)
     return y.astype(x.dtype).reshape(x.shape)

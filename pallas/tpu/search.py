@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ascend_ops.pallas import compat
 from jax_ascend_ops.pallas.compat import pl, pltpu
 from jax_ascend_ops.pallas.tiling import TPU_LANES, TpuStreamTiling, growing_spans
-from jax_ascend_ops.pallas.tpu.common import block_spec, load_block
+from jax_ascend_ops.pallas.tpu.common import block_spec, launch, load_block
 
 _GROWTH = 8
 
@@ -43,14 +42,15 @@ def any_pair(
         hit_ref[0] |= hits.astype(jnp.int32).max()
 
     def search(first: int, stop: int) -> jax.Array:
-        hit = pl.pallas_call(
+        hit = launch(
             functools.partial(body, first),
-            out_shape=jax.ShapeDtypeStruct((1,), jnp.int32),
+            jax.ShapeDtypeStruct((1,), jnp.int32),
             grid=(stop - first, *tiling.grid[1:]),
             in_specs=[block_spec(tiling, first)] * 2,
             out_specs=pl.BlockSpec(memory_space=pltpu.SMEM),
+            parallel=False,
             name="search",
-            interpret=compat.tpu_interpreter(interpret),
+            interpret=interpret,
         )(x, y)
         return hit[0] != 0
 

@@ -1,0 +1,102 @@
+"""Compiling for a GPU or TPU that is not there. Each process handles one target."""
+
+import dataclasses
+import pathlib
+import re
+import subprocess
+import sysconfig
+
+import jax
+from jax.experimental import topologies
+
+from jax_ascend_ops.core.device import NAMED_DEVICES
+
+# Compute capability, and bytes of shared memory.
+GPUS = {"h100": (9, 0, 232448), "a100": (8, 0, 166912), "l4": (8, 9, 101376), "t4": (7, 5, 65536)}
+TPUS = ("v5e", "v6e")
+
+
+@dataclasses.dataclass
+class Compiled:
+    text: str
+    temporary_bytes: int
+    ptx: list[str]
+    registers: list[int]
+    spilled_bytes: int
+
+
+class Target:
+    def __init__(self, name, dump_folder):
+        self.name, self.is_gpu, self._dump_folder = name, name in GPUS, dump_folder
+        self.kernel = "pallas_gpu" if self.is_gpu else "pallas_tpu"
+        self.custom_call = "mosaic_gpu" if self.is_gpu else "tpu_custom_call"
+        self._device = _gpu(name) if self.is_gpu else _tpu(name)
+
+    def compile(self, function, *operands):
+        mesh = jax.sharding.Mesh([self._device], ("x",))
+        sharding = jax.NamedSharding(mesh, jax.P())
+        operands = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in operands]
+        # Without the default device Mosaic GPU would assume Hopper.
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.default_device(self._device):
+            program = jax.jit(function).lower(*operands).compile()
+        ptx, reports = [], ""
+        for path in self._dump_folder.glob("*.ptx"):
+            ptx.append(path.read_text())
+            reports += self._assemble(path)
+            path.unlink()
+        return Compiled(
+            program.as_text(),
+            program.memory_analysis().temp_size_in_bytes,
+            ptx,
+            [int(n) for n in re.findall(r"Used (\d+) registers", reports)],
+            sum(map(int, re.findall(r"(\d+) bytes (?:spill|stack frame)", reports))),
+        )
+
+    def _assemble(self, path):
+        ptxas = pathlib.Path(sysconfig.get_path("purelib")) / "nvidia/cu13/bin/ptxas"
+        major, minor, _ = GPUS[self.name]
+        architecture = f"sm_{major}{minor}{'a' if major == 9 else ''}"
+        command = [ptxas, "-v", "-arch", architecture, path, "-o", path.with_suffix(".cubin")]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stderr
+
+
+def _gpu(name):
+    major, minor, shared = GPUS[name]
+    extension = "feature_extension: ACCELERATED_FEATURES" if major == 9 else ""
+    capability = f"major: {major} minor: {minor} {extension}"
+    limits = {
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 2048,
+        "registers_per_block_limit": 2**16,
+        "registers_per_core_limit": 2**16,
+        "shared_memory_per_block": 48 * 1024,
+        "shared_memory_per_block_optin": shared,
+        "shared_memory_per_core": shared,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+        # The rest only feeds XLA's cost model.
+        "core_count": 100,
+        "fpus_per_core": 128,
+        "clock_rate_ghz": 1.5,
+        "l2_cache_size": 40 * 10**6,
+        "memory_bandwidth": 2 * 10**12,
+        "device_memory_size": 16 * 10**9,
+    }
+    description = (
+        f'platform_name: "CUDA" device_description_str: "{NAMED_DEVICES[name].kind}" '
+        f"gpu_device_info {{ cuda_compute_capability {{ {capability} }} "
+        f"{' '.join(f'{key}: {value}' for key, value in limits.items())} }}"
+    )
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=description, topology="1x1x1"
+    )
+    return topology.devices[0]
+
+
+def _tpu(name):
+    routes = pathlib.Path("/proc/net/route").read_text().splitlines()[1:]
+    if routes:
+        raise RuntimeError("libtpu asks a cloud metadata server as it loads; use .ci/compile")
+    return topologies.get_topology_desc(f"{name}:2x2", "tpu").devices[0]

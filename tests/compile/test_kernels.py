@@ -1,0 +1,160 @@
+"""Every kernel through the real compiler, at real sizes. Nothing here runs."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_ascend_ops as jao
+from tests.support import spec
+
+MB = 2**20
+
+
+def compile_kernel(target, function, *operands):
+    """Compiles what `explain` says that the target takes; returns the program and its tiling."""
+    function = functools.partial(function, implementation=target.kernel)
+    (call,) = jao.explain(function, *operands, device=target.name)
+    program = target.compile(function, *operands)
+    assert target.custom_call in program.text
+    if target.is_gpu:
+        assert program.registers, "no PTX was dumped"
+        assert program.spilled_bytes == 0
+        assert max(program.registers) <= 128  # four blocks fit on a multiprocessor
+    return program, call.tiling
+
+
+def wide_loads(program):
+    return len(re.findall(r"ld\.global\.v4\.b32", program.ptx[0]))
+
+
+def bag(mode, *operands, implementation):
+    table, indices, offsets, scales = (*operands, None, None)[:4]
+    function = jao.embedding_bag_with_aux if mode == "max" else jao.embedding_bag
+    return function(
+        table,
+        indices,
+        offsets,
+        mode=mode,
+        per_sample_weights=scales,
+        padding_idx=3,
+        implementation=implementation,
+    )
+
+
+def bag_operands(mode, table, dtype, positions=2**18, bags=4096):
+    lists = [spec((positions,), jnp.int32), spec((bags,), jnp.int32)]
+    return [spec(table, dtype), *lists] + [spec((positions,), dtype)] * (mode == "sum")
+
+
+@pytest.mark.parametrize(
+    ("mode", "width", "dtype"),
+    [
+        ("sum", 128, jnp.float32),
+        ("mean", 128, jnp.bfloat16),
+        ("max", 128, jnp.float32),
+        ("sum", 64, jnp.float32),
+        ("max", 64, jnp.bfloat16),
+        ("mean", 192, jnp.float16),
+        ("sum", 256, jnp.float16),
+        ("mean", 384, jnp.float32),
+        ("sum", 512, jnp.float32),
+        ("max", 1024, jnp.bfloat16),
+        ("sum", 2304, jnp.bfloat16),
+    ],
+)
+def test_bag(target, mode, width, dtype):
+    function, operands = functools.partial(bag, mode), bag_operands(mode, (500_001, width), dtype)
+    if not target.is_gpu and (width % 128 or dtype == jnp.float16):
+        with pytest.raises(jao.UnsupportedError, match="would copy the table"):
+            compile_kernel(target, function, *operands)
+        return
+    program, tiling = compile_kernel(target, function, *operands)
+    assert program.temporary_bytes < operands[0].size * operands[0].dtype.itemsize / 16
+    if target.is_gpu and tiling.vector * operands[0].dtype.itemsize == 16:
+        assert wide_loads(program) >= tiling.rows_in_flight
+
+
+@pytest.mark.parametrize(
+    "operands",
+    [
+        bag_operands("mean", (5, 128), jnp.bfloat16, positions=40, bags=3),
+        bag_operands("mean", (1, 128), jnp.float32, positions=1, bags=1),
+        [spec((500_000, 128)), spec((4096, 32), jnp.int32)],
+    ],
+    ids=["small", "one element", "2-D"],
+)
+def test_bag_of_other_sizes(target, operands):
+    program, _ = compile_kernel(target, functools.partial(bag, "mean"), *operands)
+    assert program.temporary_bytes < 16 * MB
+
+
+def test_bag_past_2_to_the_31_elements(target):
+    operands = bag_operands("mean", (2**24 + 8, 128), jnp.bfloat16)
+    program, tiling = compile_kernel(target, functools.partial(bag, "mean"), *operands)
+    assert program.temporary_bytes < 16 * MB
+    if target.is_gpu:  # each row number is widened as it is multiplied by the 256 bytes of a row
+        widened = re.findall(r"mul\.wide\.[us]32\s+%rd\d+, %r\d+, 256;", program.ptx[0])
+        assert len(widened) >= tiling.rows_in_flight
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((8192, 8192), jnp.float32),
+        ((2**26 + 5,), jnp.bfloat16),
+        ((8192, 8192), jnp.float16),
+        ((64, 1024, 1152), jnp.int8),
+        ((2**26,), jnp.uint8),
+        ((2048, 2**15), jnp.int16),
+        ((1001, 999), jnp.uint16),
+        ((2**26 + 1,), jnp.uint32),
+        ((4099, 384), jnp.bool_),
+        ((), jnp.int32),
+    ],
+)
+def test_tensor_equal(target, shape, dtype):
+    x = spec(shape, dtype)
+    program, tiling = compile_kernel(target, jao.tensor_equal, x, x)
+    assert tiling.copies or program.temporary_bytes < MB
+    if target.is_gpu and shape:
+        assert wide_loads(program) >= 2
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype"),
+    [
+        ("sin", (2**26 + 5,), jnp.float32),
+        ("cos", (8192, 8192), jnp.bfloat16),
+        ("sin", (4099, 384), jnp.float16),
+        ("cos", (5, 8), jnp.float32),
+    ],
+)
+def test_sine(target, name, shape, dtype):
+    program, tiling = compile_kernel(target, getattr(jao.elewise, name), spec(shape, dtype))
+    assert tiling.copies or program.temporary_bytes < MB
+    if target.is_gpu and shape[0] > 5:
+        assert wide_loads(program) >= 2
+
+
+@pytest.mark.parametrize("width", [128, 100])
+def test_a_training_step_with_the_automatic_choice(target, width):
+    def step(table, indices, offsets, scales):
+        def loss(table, scales):
+            return jao.elewise.sin(bag("sum", table, indices, offsets, scales, implementation=None))
+
+        return jax.grad(lambda *x: loss(*x).sum(), (0, 1))(table, scales)
+
+    operands = bag_operands("sum", (100_000, width), jnp.float32, positions=2**12, bags=256)
+    chosen = jao.explain(step, *operands, device=target.name)[0].implementation
+    assert chosen == (target.kernel if width == 128 else "xla")
+    assert (target.custom_call in target.compile(step, *operands).text) == (width == 128)
+
+
+def test_kernels_in_64_bit_mode(target, x64):
+    x = spec((4099, 384))
+    compile_kernel(target, functools.partial(bag, "mean"), x, spec((64, 5), jnp.int64))
+    compile_kernel(target, jao.tensor_equal, x, x)
+    compile_kernel(target, jao.elewise.sin, spec((4099,)))

@@ -1,0 +1,49 @@
+"""What many test modules share."""
+
+import json
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jax_ascend_ops.core.operator import Request
+from jax_ascend_ops.harness.check import local_kernels
+from jax_ascend_ops.harness.compare import compare
+from jax_ascend_ops.harness.suite import EXACT
+from jax_ascend_ops.pallas import compat
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+GPU_OBSTACLE = compat.version_obstacle("cuda")
+needs_gpu_kernels = pytest.mark.skipif(GPU_OBSTACLE is not None, reason=str(GPU_OBSTACLE))
+on_cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about the CPU")
+
+GPU_KERNELS = [pytest.param("interpret_gpu", marks=needs_gpu_kernels)]
+GPU_KERNELS += [name for name in local_kernels() if name == "pallas_gpu"]
+TPU_KERNELS = ["interpret_tpu"] + [name for name in local_kernels() if name == "pallas_tpu"]
+KERNELS = GPU_KERNELS + TPU_KERNELS
+EVERY_IMPLEMENTATION = ["reference", "xla", *KERNELS]
+
+
+def tiled(implementation, **knobs):
+    """An `implementation=` that forces a tiling."""
+    return Request(implementation, tuple(knobs.items()))
+
+
+def assert_matches(actual, expected, tolerance=EXACT):
+    mismatch = compare(actual, expected, tolerance).mismatch
+    assert mismatch is None, mismatch
+
+
+def spec(shape, dtype=jnp.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def upstream_cases(name):
+    """Upstream's case list as parameters. It is kept outside the repository."""
+    path = ROOT.parent / "shared" / "vectors" / name
+    if not path.exists():
+        reason = f"upstream's {name} is not in ../shared/vectors"
+        return [pytest.param(None, marks=pytest.mark.skip(reason=reason))]
+    return [pytest.param(case, id=case["id"]) for case in json.loads(path.read_text())["cases"]]

@@ -1,0 +1,184 @@
+"""The choice of implementation, `explain`, and several devices."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_ascend_ops as jao
+from jax_ascend_ops.harness.suite import Tolerance
+from tests import bag_oracle
+from tests.support import GPU_OBSTACLE, assert_matches, needs_gpu_kernels, on_cpu_only, spec
+
+BAG = spec((1000, 128)), spec((16, 4), jnp.int32)
+CLOSE = Tolerance(absolute=1e-5)
+KERNEL_TARGETS = [
+    pytest.param("h100", "cuda", "pallas_gpu", "mosaic_gpu", marks=needs_gpu_kernels),
+    ("v5e", "tpu", "pallas_tpu", "tpu_custom_call"),
+]
+each_kernel_target = pytest.mark.parametrize(
+    ("device", "platform", "kernel", "custom_call"), KERNEL_TARGETS
+)
+
+
+def lowered(function, platform, *operands):
+    return jax.jit(function).trace(*operands).lower(lowering_platforms=(platform,)).as_text()
+
+
+def mesh_of(shape, names, axis_type):
+    return jax.make_mesh(shape, names, (axis_type,) * len(shape), devices=jax.devices("cpu"))
+
+
+@each_kernel_target
+@pytest.mark.parametrize(
+    ("function", "operands", "why_not"),
+    [
+        (jao.embedding_bag, BAG, None),
+        (jao.tensor_equal, BAG[:1] * 2, None),
+        (jax.vmap(jao.embedding_bag, (None, 0)), (BAG[0], spec((3, 16, 4), jnp.int32)), None),
+        (jao.embedding_bag, (spec((1000, 100)), BAG[1]), "100"),
+        (jao.elewise.sin, BAG[:1], "XLA fuses it"),
+        (jax.vmap(jao.tensor_equal), BAG[:1] * 2, "once for each element"),
+        (jao.tensor_equal, (spec((4096,), bool),) * 2, "bool"),
+    ],
+)
+def test_explain_says_what_is_lowered(
+    device, platform, kernel, custom_call, function, operands, why_not
+):
+    (call,) = jao.explain(function, *operands, device=device)
+    assert call.implementation == ("xla" if why_not else kernel)
+    assert why_not is None or why_not in call.declined[kernel]
+    assert (custom_call in lowered(function, platform, *operands)) == (why_not is None)
+
+
+@each_kernel_target
+def test_a_named_kernel_is_lowered_or_raises(device, platform, kernel, custom_call):
+    sin = functools.partial(jao.elewise.sin, implementation=kernel)
+    equal = jax.vmap(functools.partial(jao.tensor_equal, implementation=kernel))
+    assert custom_call in lowered(sin, platform, BAG[0])
+    assert custom_call in lowered(equal, platform, BAG[0], BAG[0])
+
+    bag = functools.partial(jao.embedding_bag, implementation=kernel)
+    with pytest.raises(jao.UnsupportedError, match=rf"{kernel} cannot run embedding_bag.*100"):
+        lowered(bag, platform, spec((1000, 100)), BAG[1])
+    with pytest.raises(jao.UnsupportedError, match="counts elements in 32 bits"):
+        jao.explain(sin, spec((2**16, 2**15)), device=device)
+    with pytest.raises(NotImplementedError, match=f"needs platform {platform}.*is for cpu"):
+        lowered(sin, "cpu", BAG[0])
+    with pytest.raises(jao.UnsupportedError, match="embedding_renorm has no such kernel"):
+        jao.embedding_renorm(np.ones((2, 2)), [0], 1, implementation=kernel)
+
+
+@pytest.mark.skipif(GPU_OBSTACLE is None, reason="about older versions of jax")
+def test_gpu_kernels_decline_on_an_older_jax():
+    (call,) = jao.explain(jao.embedding_bag, *BAG, device="h100")
+    assert call.implementation == "xla"
+    assert "need jax 0.11.2 or later" in call.declined["pallas_gpu"]
+    with pytest.raises(jao.UnsupportedError, match=r"need jax 0\.11\.2"):
+        jao.elewise.sin(1.0, implementation="interpret_gpu")
+
+
+def test_an_old_chip_gets_xla():
+    chip = jax.sharding.AbstractDevice(device_kind="TPU v3", num_cores=1, platform="tpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
+        assert "tpu_custom_call" not in lowered(jao.embedding_bag, "tpu", *BAG)
+
+
+@on_cpu_only
+@pytest.mark.parametrize("mode", ["mean", "max"])
+def test_symbolic_shapes_get_xla(mode):
+    rows, positions, bags = jax.export.symbolic_shape("v, n, b")
+
+    def function(table, indices, offsets):
+        y = jao.embedding_bag(table, indices, offsets, mode=mode)
+        return y, jao.tensor_equal(jao.elewise.sin(y), y)
+
+    operands = spec((rows, 128)), spec((positions,), jnp.int32), spec((bags,), jnp.int32)
+    exported = jax.export.export(jax.jit(function), platforms=["cpu", "cuda", "tpu"])(*operands)
+    assert "tpu_custom_call" not in exported.mlir_module()
+    table = np.random.default_rng(0).standard_normal((9, 128), np.float32)
+    lists = np.int32([1, 8, 3] * 7), np.int32([0, 0, 19])
+    y, equal = exported.call(table, *lists)
+    assert_matches(y, bag_oracle.forward(table, *lists, mode=mode)[0].astype(np.float32), CLOSE)
+    assert not equal
+
+
+@on_cpu_only
+def test_explain_finds_every_call():
+    def step(table, indices, label):
+        def loss(table):
+            return jao.embedding_bag(table, indices, mode=label).sum()
+
+        waves = jax.lax.map(jao.elewise.sin, jax.grad(loss)(table))
+        waves = jao.elewise.cos(waves, implementation="reference")
+        return jao.tensor_equal(waves, table, implementation="interpret_tpu")
+
+    explanation = jao.explain(step, *BAG, "sum")
+    assert [(call.operator, call.implementation) for call in explanation] == [
+        ("embedding_bag", "xla"),
+        ("embedding_bag_grad", "xla"),
+        ("sin", "xla"),
+        ("cos", "reference"),
+        ("tensor_equal", "interpret_tpu"),
+    ]
+    assert "embedding_bag(float32[1000, 128], int32[16, 4]" in str(explanation)
+    assert "tiling: form=columns" in str(explanation)
+    assert "not pallas_tpu: it needs platform tpu" in str(explanation)
+    assert str(jao.explain(jnp.sin, 1.0)) == "no operator calls"
+    with pytest.raises(ValueError, match=r"device must be None or one of cpu, t4.*got 'b200'"):
+        jao.explain(jnp.sin, 1.0, device="b200")
+
+
+def test_with_jit_disabled():
+    with jax.disable_jit():
+        assert jao.embedding_bag(np.float32([[1], [2]]), [1, 0, 1], [0], mode="sum").item() == 5
+
+
+@each_kernel_target
+def test_kernels_need_shard_map_on_several_devices(device, platform, kernel, custom_call):
+    mesh = mesh_of((4,), ("x",), AxisType.Auto)
+    operands = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, split))
+        for x, split in zip(BAG, (P(), P("x")), strict=True)
+    ]
+    mapped = jax.shard_map(jao.embedding_bag, mesh=mesh, in_specs=(P(), P("x")), out_specs=P("x"))
+    assert custom_call in lowered(mapped, platform, *operands)
+    assert jao.explain(mapped, *operands, device=device)[0].implementation == kernel
+    assert custom_call not in lowered(jao.embedding_bag, platform, *operands)
+    assert (
+        "shard_map" in jao.explain(jao.embedding_bag, *operands, device=device)[0].declined[kernel]
+    )
+
+
+@on_cpu_only
+@pytest.mark.parametrize("implementation", [None, "reference"])
+def test_a_replicated_table_gets_the_sum_of_all_gradients(implementation):
+    rng = np.random.default_rng(0)
+    table, indices = rng.standard_normal((6, 3), np.float32), rng.integers(0, 6, (8, 3), np.int32)
+    bag = jax.shard_map(
+        functools.partial(jao.embedding_bag, implementation=implementation),
+        mesh=mesh_of((4,), ("x",), AxisType.Auto),
+        in_specs=(P(), P("x")),
+        out_specs=P("x"),
+    )
+    d_table = jax.jit(jax.grad(lambda table: bag(table, indices).sum()))(table)
+    expected = bag_oracle.gradients(np.ones((8, 3)), table, indices, mode="mean")[0]
+    assert_matches(d_table, expected.astype(np.float32), CLOSE)
+
+
+@on_cpu_only
+def test_results_on_an_explicit_mesh_are_split_as_their_operands():
+    mesh = mesh_of((2, 2), ("bags", "columns"), AxisType.Explicit)
+    table, indices = np.arange(24, dtype=np.float32).reshape(6, 4), np.int32([[0, 5], [2, 3]])
+    y = jao.embedding_bag(
+        jax.device_put(table, NamedSharding(mesh, P(None, "columns"))),
+        jax.device_put(indices, NamedSharding(mesh, P("bags"))),
+        mode="sum",
+    )
+    assert_matches(y, table[indices].sum(1))
+    assert y.sharding.spec == jao.elewise.sin(y).sharding.spec == P("bags", "columns")
+    assert jao.tensor_equal(y, table[indices].sum(1))
