@@ -1,5 +1,6 @@
 """The primitive through which operators run, so that the choice is made at lowering."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -87,8 +88,11 @@ def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
 def _lower(platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
     device = lowering_device(platform or "other")
     partitioned = meshes.is_partitioned(ctx.module_context.axis_context)
-    function = _implementation(call, choose(call, device, partitioned=partitioned))
-    with declared(device):
+    choice = choose(call, device, partitioned=partitioned)
+    function = _implementation(call, choice)
+    # Mosaic TPU mixes up integer widths in 64-bit mode, and no kernel takes 64-bit operands.
+    narrow = choice.implementation == "pallas_tpu"
+    with declared(device), jax.enable_x64(False) if narrow else contextlib.nullcontext():
         return mlir.lower_fun(function, multiple_results=True)(meshes.per_device(ctx), *operands)
 
 

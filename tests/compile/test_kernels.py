@@ -39,7 +39,7 @@ def bag(mode, *operands, implementation):
         offsets,
         mode=mode,
         per_sample_weights=scales,
-        padding_idx=3,
+        padding_idx=0,
         implementation=implementation,
     )
 
@@ -91,8 +91,8 @@ def test_bag_of_other_sizes(target, operands):
     assert program.temporary_bytes < 16 * MB
 
 
-def test_bag_past_2_to_the_31_elements(target):
-    operands = bag_operands("mean", (2**24 + 8, 128), jnp.bfloat16)
+def test_bag_past_2_to_the_32_elements(target):
+    operands = bag_operands("mean", (2**25 + 8, 128), jnp.bfloat16)
     program, tiling = compile_kernel(target, functools.partial(bag, "mean"), *operands)
     assert program.temporary_bytes < 16 * MB
     if target.is_gpu:  # each row number is widened as it is multiplied by the 256 bytes of a row
