@@ -77,6 +77,15 @@ def test_a_huge_neighbour_changes_nothing(name):
     assert_matches(run(name, beside_huge)[:-1], run(name, x)[:-1])
 
 
+@pytest.mark.parametrize("odd_one", [1e5, 3e5, 1e30, np.inf, np.nan])
+def test_one_large_argument_among_many_small_ones(odd_one):
+    x = np.full((256, 257), 0.5, np.float32)
+    x[200, 3] = odd_one
+    with np.errstate(invalid="ignore"):
+        expected = np.sin(x.astype(np.float64)).astype(np.float32)
+    assert_matches(run("sin", x), expected, Tolerance(ulps=4))
+
+
 @both_functions
 def test_the_branch_free_form_of_tpus(name):
     x = np.concatenate([near_zeros(1000), HARDEST])

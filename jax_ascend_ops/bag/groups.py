@@ -11,31 +11,34 @@ from jax_ascend_ops.bag.bags import Bags, count_reached, int32, iota, take
 
 
 class Groups(NamedTuple):
-    """Each bag cut into groups of `size` positions, of which the last may be partly used.
+    """Each bag cut into whole groups of `size` positions, after a head of fewer than that.
 
     Attributes:
-        owners: [capacity], the bag of each group; B for the unused groups at the end.
+        owners: The bag of each group; B for the unused groups at the end.
         firsts: [B + 1], the first group of each bag, then the number of groups in use.
+        shifts: [B]: group g of bag b starts at position g * size + shifts[b].
+        heads: [B], the length of each head.
     """
 
     size: int
-    bounds: jax.Array
     owners: jax.Array
     firsts: jax.Array
+    shifts: jax.Array
+    heads: jax.Array
 
     @classmethod
     def cut(cls, bags: Bags, size: int, *, spare: int) -> "Groups":
         """Cuts 1-D bags, leaving room for at least `spare` unused groups."""
-        bounds, capacity = bags.bounds, bags.indices.size // size + bags.count + spare
-        ends = jnp.cumsum(lax.div(jnp.diff(bounds) + (size - 1), int32(size)), dtype=jnp.int32)
-        return cls(size, bounds, count_reached(ends, capacity), jnp.pad(ends, (1, 0)))
+        lengths = jnp.diff(bags.bounds)
+        ends = jnp.cumsum(lax.div(lengths, int32(size)), dtype=jnp.int32)
+        owners = count_reached(ends, bags.indices.size // size + spare)
+        shifts = bags.bounds[1:] - ends * size
+        return cls(size, owners, jnp.pad(ends, (1, 0)), shifts, lax.rem(lengths, int32(size)))
 
-    def positions(self, first: Any, count: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """For `count` groups from `first`: owners, positions [count, size], and which are used."""
+    def locate(self, first: Any, count: Any) -> tuple[jax.Array, jax.Array]:
+        """The bags and the starting positions of `count` groups from `first`."""
         owners = lax.dynamic_slice_in_dim(self.owners, first, count)
-        within = first + iota(count) - take(self.firsts, owners)
-        positions = (take(self.bounds, owners) + within * self.size)[:, None] + iota(self.size)
-        return owners, positions, positions < take(self.bounds, owners + 1)[:, None]
+        return owners, (first + iota(count)) * self.size + take(self.shifts, owners)
 
 
 def merge_runs(

@@ -6,7 +6,6 @@ a time that way. They differ in how those partial results come together.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.inputs import is_empty, is_static
 
 _GROUP = 8  # more gathers in one pass are no faster
-_CHUNK_ELEMENTS = 2**18  # partial results that stay in the L2 until they are scattered
+_CHUNK_ELEMENTS = 2**17  # partial results that stay in the L2 until they are scattered
 _MAX_COLUMNS = 1024  # longer 2-D bags are few, and spread better as groups
 _NO_POSITION = np.iinfo(np.int32).max
 
@@ -65,9 +64,9 @@ def plan(
     if device.platform != "cpu" or form == "tree":
         return XlaBagTiling("tree", group)
     if chunk is None:
-        chunk = max(_CHUNK_ELEMENTS // table.shape[1], 16) if is_static(table.shape[1]) else 2048
-        if is_static(bags.indices.size, bags.count):
-            chunk = min(chunk, 4096, bags.indices.size // group + bags.count)
+        chunk = max(_CHUNK_ELEMENTS // table.shape[1], 16) if is_static(table.shape[1]) else 1024
+        if is_static(bags.indices.size):
+            chunk = min(chunk, 4096, bags.indices.size // group + 1)
     return XlaBagTiling("scatter", group, chunk)
 
 
@@ -99,7 +98,7 @@ def pool(tiling: XlaBagTiling, table: jax.Array, *operands: Any, **attributes: A
     if tiling.form == "empty":
         return reference.pool(table, *operands, **attributes)
     bags, padding_idx = Bags(*operands), attributes["padding_idx"]
-    reduce = functools.partial(_FORMS[tiling.form], tiling, table, bags, padding_idx)
+    reduce = _Reducer(tiling, table, bags if tiling.form == "columns" else bags.flat(), padding_idx)
     if attributes["mode"] == "max":
         return _maximum(reduce, table, bags, padding_idx, attributes["find_winners"])
 
@@ -156,94 +155,91 @@ def _maximum(
     return floats.from_bits(bits, dtype), winners if find_winners else None
 
 
-def _fold_groups(
-    fold: _Fold,
-    table: jax.Array,
-    padding_idx: int | None,
-    picked: Bags,
-    owners: jax.Array,
-    positions: jax.Array,
-    used: Any,
-) -> jax.Array:
-    """[groups, D]. `picked`, `positions` and `used` are [groups, size]."""
-    usable, bad = classify(picked.indices, table.shape[0], padding_idx)
-    # Behind the barrier the row numbers are computed once, not in the fused loop over columns.
-    rows = lax.optimization_barrier(jnp.where(usable & used, picked.indices, -1))
-    spoiled = fold.neutral.dtype.type(fold.spoiled)
-    partial = jnp.where((bad & used).any(1, keepdims=True), spoiled, fold.neutral)
-    for k in range(rows.shape[1]):
-        scales = None if picked.scales is None else picked.scales[:, k, None]
-        slot = _Slot(take_rows(table, rows[:, k]), owners, positions[:, k, None], scales)
-        term = jnp.where(rows[:, k, None] >= 0, fold.term(slot), fold.neutral)
-        partial = fold.combine(partial, term)
-    return partial
+@dataclasses.dataclass(frozen=True)
+class _Reducer:
+    """Applies folds to one set of bags, in the form that the tiling names."""
 
+    tiling: XlaBagTiling
+    table: jax.Array
+    bags: Bags
+    padding_idx: int | None
 
-def _by_columns(
-    tiling: XlaBagTiling, table: jax.Array, bags: Bags, padding_idx: int | None, fold: _Fold
-) -> jax.Array:
-    count, length = bags.indices.shape
+    def __call__(self, fold: _Fold) -> jax.Array:
+        """[B, D]."""
+        if self.tiling.form == "columns":
+            return self._by_columns(fold)
+        size, chunk = self.tiling.group, self.tiling.chunk
+        groups = Groups.cut(self.bags, size, spare=chunk or 1)
+        used = iota(size - 1) < groups.heads[:, None]
+        heads = self._from(fold, iota(self.bags.count), self.bags.bounds[:-1], size - 1, used)
+        if is_static(self.bags.indices.size) and self.bags.indices.size < size:
+            return heads
+        return (self._by_scatter if chunk else self._by_tree)(fold, groups, heads)
 
-    def columns(start: Any, size: int) -> jax.Array:
-        picked = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size, axis=1), bags)
-        positions = (iota(count) * length)[:, None] + start + iota(size)
-        return _fold_groups(fold, table, padding_idx, picked, iota(count), positions, True)
+    def _by_columns(self, fold: _Fold) -> jax.Array:
+        count, length = self.bags.indices.shape
 
-    size = tiling.group
-    head = (length - 1) % size + 1
-    if head == length:
-        return columns(0, head)
-    return lax.fori_loop(
-        int32(0),
-        int32((length - head) // size),
-        lambda step, partial: fold.combine(partial, columns(head + step * size, size)),
-        columns(0, head),
-    )
+        def columns(start: Any, size: int) -> jax.Array:
+            picked = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size, 1), self.bags)
+            return self._fold(fold, iota(count), iota(count) * length + start, picked, None)
 
-
-def _fold_some_groups(
-    fold: _Fold,
-    table: jax.Array,
-    bags: Bags,
-    padding_idx: int | None,
-    groups: Groups,
-    first: Any,
-    count: Any,
-) -> tuple[jax.Array, jax.Array]:
-    owners, positions, used = groups.positions(first, count)
-    picked = jax.tree.map(lambda x: take(x, positions), bags._replace(bounds=None))
-    return owners, _fold_groups(fold, table, padding_idx, picked, owners, positions, used)
-
-
-def _by_scatter(
-    tiling: XlaBagTiling, table: jax.Array, bags: Bags, padding_idx: int | None, fold: _Fold
-) -> jax.Array:
-    bags, chunk = bags.flat(), tiling.chunk
-    groups = Groups.cut(bags, tiling.group, spare=chunk)
-    method = {jnp.add: "add", jnp.maximum: "max", jnp.minimum: "min"}[fold.combine]
-
-    def add_chunk(step: jax.Array, total: jax.Array) -> jax.Array:
-        owners, parts = _fold_some_groups(
-            fold, table, bags, padding_idx, groups, step * chunk, chunk
+        size = self.tiling.group
+        head = (length - 1) % size + 1
+        if head == length:
+            return columns(0, head)
+        return lax.fori_loop(
+            int32(0),
+            int32((length - head) // size),
+            lambda step, partial: fold.combine(partial, columns(head + step * size, size)),
+            columns(0, head),
         )
-        scatter = getattr(total.at[owners], method)
-        return scatter(parts, mode="drop", indices_are_sorted=True, wrap_negative_indices=False)
 
-    steps = lax.div(groups.firsts[-1] + (chunk - 1), int32(chunk))
-    start = jnp.full((bags.count, table.shape[1]), fold.neutral)
-    return lax.fori_loop(int32(0), steps, add_chunk, start)
+    def _by_scatter(self, fold: _Fold, groups: Groups, heads: jax.Array) -> jax.Array:
+        chunk = self.tiling.chunk
+        method = {jnp.add: "add", jnp.maximum: "max", jnp.minimum: "min"}[fold.combine]
 
+        def add_chunk(step: jax.Array, total: jax.Array) -> jax.Array:
+            owners, starts = groups.locate(step * chunk, chunk)
+            parts = self._from(fold, owners, starts, groups.size)
+            scatter = getattr(total.at[owners], method)
+            return scatter(parts, mode="drop", indices_are_sorted=True, wrap_negative_indices=False)
 
-def _by_tree(
-    tiling: XlaBagTiling, table: jax.Array, bags: Bags, padding_idx: int | None, fold: _Fold
-) -> jax.Array:
-    bags = bags.flat()
-    groups = Groups.cut(bags, tiling.group, spare=0)
-    count = groups.owners.shape[0]
-    owners, parts = _fold_some_groups(fold, table, bags, padding_idx, groups, int32(0), count)
-    starts, stops = groups.firsts[:-1], groups.firsts[1:]
-    merged = merge_runs(fold.combine, parts, starts, stops, take(stops, owners))
-    return jnp.where((starts < stops)[:, None], merged, fold.neutral)
+        steps = lax.div(groups.firsts[-1] + (chunk - 1), int32(chunk))
+        return lax.fori_loop(int32(0), steps, add_chunk, heads)
 
+    def _by_tree(self, fold: _Fold, groups: Groups, heads: jax.Array) -> jax.Array:
+        owners, starts = groups.locate(int32(0), groups.owners.shape[0])
+        parts = self._from(fold, owners, starts, groups.size)
+        firsts, stops = groups.firsts[:-1], groups.firsts[1:]
+        merged = merge_runs(fold.combine, parts, firsts, stops, take(stops, owners))
+        return jnp.where((firsts < stops)[:, None], fold.combine(heads, merged), heads)
 
-_FORMS = {"columns": _by_columns, "scatter": _by_scatter, "tree": _by_tree}
+    def _from(
+        self, fold: _Fold, owners: jax.Array, starts: jax.Array, size: int, used: Any = None
+    ) -> jax.Array:
+        """Folds the `size` positions from each of `starts`, or those of them that are `used`."""
+        positions = starts[:, None] + iota(size)
+        picked = jax.tree.map(lambda x: take(x, positions), self.bags._replace(bounds=None))
+        return self._fold(fold, owners, starts, picked, used)
+
+    def _fold(
+        self, fold: _Fold, owners: jax.Array, starts: jax.Array, picked: Bags, used: Any
+    ) -> jax.Array:
+        """[groups, D], from the indices and scales [groups, size] that are `picked`."""
+        usable, bad = classify(picked.indices, self.table.shape[0], self.padding_idx)
+        if used is not None:
+            usable, bad = usable & used, bad & used
+        # Masks cost a sixth of the time. A bad index needs none, as it spoils the result anyway.
+        masked = used is not None or self.padding_idx is not None
+        # Behind the barrier row numbers are computed once, not in the fused loop over columns.
+        rows = lax.optimization_barrier(jnp.where(usable, picked.indices, -1))
+        spoiled = fold.neutral.dtype.type(fold.spoiled)
+        partial = jnp.where(bad.any(1, keepdims=True), spoiled, fold.neutral)
+        for k in range(rows.shape[1]):
+            scales = None if picked.scales is None else picked.scales[:, k, None]
+            slot = _Slot(take_rows(self.table, rows[:, k]), owners, starts[:, None] + k, scales)
+            term = fold.term(slot)
+            if masked:
+                term = jnp.where(rows[:, k, None] >= 0, term, fold.neutral)
+            partial = fold.combine(partial, term)
+        return partial

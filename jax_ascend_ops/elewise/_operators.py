@@ -36,9 +36,19 @@ def _plan_xla(device: Device, x: Any, **knobs: Any) -> str:
 
 
 def _any_unusual(function: Pointwise, x: jax.Array) -> jax.Array:
+    """Whether any element needs the long reduction, on a CPU."""
     if not is_static(*x.shape):
         return function.is_unusual(x).any()
-    return any_by_rows(lambda start, stop: function.is_unusual(x.reshape(-1)[start:stop]), x.size)
+
+    def search() -> jax.Array:
+        flat = x.reshape(-1)
+        return any_by_rows(lambda start, stop: function.is_unusual(flat[start:stop]), x.size)
+
+    if x.dtype != jnp.float32 or x.size < 2**16:
+        return search()
+    # The sum of squares costs half as much as the search, and clears most arrays by itself.
+    cleared = jnp.tensordot(x, x, x.ndim) < (_trig.HUGE / 2) ** 2
+    return lax.cond(cleared, lambda: jnp.bool_(False), search)
 
 
 def _sine_operator(

@@ -15,7 +15,7 @@ from jax import lax
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.pallas.arithmetic import Pointwise
 
-# π/2 to 68 bits, enough for the worst cancellation below _HUGE_BITS. All parts but the last have 7
+# π/2 to 68 bits, enough for the worst cancellation below HUGE. All parts but the last have 7
 # bits, so that their products with a count of up to 2^17 are exact.
 _HALF_PI_PARTS = tuple(
     float.fromhex(part)
@@ -28,7 +28,8 @@ _HALF_PI_PARTS = tuple(
         "-0x1.73dcb4p-43",
     )
 )
-_HUGE_BITS = floats.bits_of(200_000.0, np.float32)  # below 2^17·π/2
+HUGE = 200_000.0  # just under 2^17·π/2
+_HUGE_BITS = floats.bits_of(HUGE, np.float32)
 _TINY_BITS = floats.bits_of(2.0**-12, np.float32)  # below this, sin x rounds to x, and cos x to 1
 _INF_BITS = floats.bits_of(np.inf, np.float32)
 _ONE_BITS = floats.bits_of(1.0, np.float32)
