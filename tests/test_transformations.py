@@ -111,32 +111,39 @@ def by_shard_map(function):
     return mapped
 
 
-def assert_maps(case, mapped, implementation):
-    inputs = [case.arrays(seed) for seed in range(BATCH)]
-    got = jax.jit(mapped(with_gradients(case, implementation)))(*stacked(inputs))
-    assert_like_reference(case, got, inputs)
+def assert_maps(case, implementation, *maps):
+    """`maps` are applied innermost first, each over an axis of its own."""
+    function = with_gradients(case, implementation)
+    for mapped in maps:
+        function = mapped(function)
+    inputs = [case.arrays(seed) for seed in range(BATCH ** len(maps))]
+    operands = [x.reshape(*[BATCH] * len(maps), *x.shape[1:]) for x in stacked(inputs)]
+    got = jax.jit(function)(*operands)
+    merged = jax.tree.map(
+        lambda x: np.reshape(np.asarray(x), (len(inputs), *x.shape[len(maps) :])), got
+    )
+    assert_like_reference(case, merged, inputs)
 
 
-each_map = pytest.mark.parametrize("mapped", [by_vmap, by_scan, by_shard_map])
-
-
-@each_map
 @pytest.mark.parametrize("case", TRANSFORMED)
-def test_mapped(case, mapped):
-    assert_maps(case, mapped, None)
+def test_vmap_in_scan_in_shard_map(case):
+    assert_maps(case, None, by_vmap, by_scan, by_shard_map)
 
 
-@each_map
 @pytest.mark.parametrize("case", FIRST)
-def test_reference_mapped(case, mapped):
-    assert_maps(case, mapped, "reference")
+def test_scan_in_shard_map(case):
+    assert_maps(case, None, by_scan, by_shard_map)
 
 
-@each_map
+@pytest.mark.parametrize("case", FIRST)
+def test_reference_under_every_map(case):
+    assert_maps(case, "reference", by_vmap, by_scan, by_shard_map)
+
+
 @pytest.mark.parametrize("implementation", KERNELS)
 @pytest.mark.parametrize("case", FIRST_WITH_KERNELS)
-def test_kernel_mapped(case, implementation, mapped):
-    assert_maps(case, mapped, implementation)
+def test_kernel_under_every_map(case, implementation):
+    assert_maps(case, implementation, by_vmap, by_scan, by_shard_map)
 
 
 @pytest.mark.parametrize("case", [each for each in TRANSFORMED if len(each.values[0].arrays()) > 1])
