@@ -10,8 +10,12 @@ from jax_ascend_ops.bag.api import (
 from jax_ascend_ops.core.errors import UnsupportedError
 from jax_ascend_ops.core.explain import explain
 from jax_ascend_ops.equality.api import tensor_equal
+from jax_ascend_ops.indexer.cache import IndexerCache
+from jax_ascend_ops.indexer.score_api import indexer_scores, lightning_indexer
+from jax_ascend_ops.indexer.write_api import indexer_quant_cache
 
 __all__ = [
+    "IndexerCache",
     "UnsupportedError",
     "elewise",
     "embedding_bag",
@@ -19,5 +23,8 @@ __all__ = [
     "embedding_bag_with_aux",
     "embedding_renorm",
     "explain",
+    "indexer_quant_cache",
+    "indexer_scores",
+    "lightning_indexer",
     "tensor_equal",
 ]

@@ -43,3 +43,20 @@ class Pooling(Protocol):
 
     def finish(self, state: Any) -> tuple[jax.Array, ...]:
         """The bag's output rows, each of a 32-bit dtype."""
+
+
+class Quantising(Protocol):
+    """Turns groups of float32 elements into codes and a scale. Everything else is int32."""
+
+    @property
+    def group(self) -> int | None:
+        """Consecutive elements that share a scale; None for the whole row."""
+
+    def measure(self, x: jax.Array) -> jax.Array:
+        """Elementwise, and 0 for 0. The maximum over a group is its peak."""
+
+    def scale(self, peak: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Elementwise: the bits of the scale to store, and the factor for `codes`."""
+
+    def codes(self, x: jax.Array, factor: jax.Array) -> jax.Array:
+        """Elementwise: the codes."""

@@ -60,7 +60,7 @@ def _require_32_bit(dtype: np.dtype) -> None:
         raise Declined(f"it has no {dtype} arithmetic")
 
 
-def _require_elements(count: int, what: str) -> None:
+def require_elements(count: int, what: str) -> None:
     if count == 0:
         raise Declined(f"there are no {what}, so there is nothing to launch")
     if count >= 2**31:
@@ -92,7 +92,7 @@ def gpu_stream(
 ) -> GpuStreamTiling:
     """Tiles `size` elements. Fewer than one for each thread must be padded by the caller."""
     _require_32_bit(dtype)
-    _require_elements(size, "elements")
+    require_elements(size, "elements")
     size = max(size, GPU_THREADS)
     while tile > size:
         tile //= 2
@@ -142,10 +142,10 @@ class GpuBagTiling(Tiling):
 
 def _check_bag(table_shape: tuple[int, ...], dtype: np.dtype, positions: int, bags: int) -> None:
     _require_32_bit(dtype)
-    _require_elements(table_shape[0], "table rows")
-    _require_elements(table_shape[1], "table columns")
-    _require_elements(positions, "indices")
-    _require_elements(bags, "bags")
+    require_elements(table_shape[0], "table rows")
+    require_elements(table_shape[1], "table columns")
+    require_elements(positions, "indices")
+    require_elements(bags, "bags")
 
 
 def gpu_bag(
@@ -167,7 +167,7 @@ def gpu_bag(
     vectors = width // (threads * vector)
     loads = vectors if narrow else max(n for n in range(1, 8 // vector + 1) if vectors % n == 0)
     columns = threads * vector * loads
-    _require_elements(bags * (width // columns), "blocks")
+    require_elements(bags * (width // columns), "blocks")
     return GpuBagTiling(
         rows="narrow" if narrow else "wide",
         columns=columns,
@@ -196,7 +196,7 @@ def tpu_stream(shape: tuple[int, ...], dtype: np.dtype, *, tile: int = 2**17) ->
     """Blocks of about `tile` elements, if possible in a view that needs no new layout."""
     _require_32_bit(dtype)
     size = math.prod(shape)
-    _require_elements(size, "elements")
+    require_elements(size, "elements")
     sublanes = 32 // dtype.itemsize
     copies = None
     view: tuple[int, ...]

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jax_ascend_ops.bag import checks, differentiable
-from jax_ascend_ops.bag.bags import Bags, int32, take
+from jax_ascend_ops.bag.bags import Bags
 from jax_ascend_ops.bag.checks import Options
 from jax_ascend_ops.bag.row_wise import RENORM
 from jax_ascend_ops.core import floats, meshes
 from jax_ascend_ops.core.dispatch import compute
+from jax_ascend_ops.core.indexing import int32, narrow, take
 from jax_ascend_ops.core.operator import Request
 
 
@@ -181,21 +182,13 @@ def embedding_renorm(
     return _renorm(weight, indices, max_norm, norm_type=float(norm_type), request=request)
 
 
-def _narrow(integers: jax.Array) -> jax.Array:
-    """As int32. What does not fit stays out of every range instead of wrapping into one."""
-    limit = jnp.iinfo(jnp.int32).max
-    if jnp.iinfo(integers.dtype).max > limit:
-        integers = jnp.clip(integers, max(jnp.iinfo(integers.dtype).min, -1), limit)
-    return integers.astype(jnp.int32)
-
-
 def _canonical(options: Options, indices: Any, offsets: Any, scales: Any) -> Bags:
     if indices.ndim == 2:
-        return Bags(_narrow(indices), None, scales)
+        return Bags(narrow(indices), None, scales)
     end = int32(indices.shape[0])
-    bounds = _narrow(offsets) if options.include_last_offset else jnp.append(_narrow(offsets), end)
+    bounds = narrow(offsets) if options.include_last_offset else jnp.append(narrow(offsets), end)
     # Traced offsets were never checked; this keeps every read inside the indices.
-    return Bags(_narrow(indices), jax.lax.cummax(jnp.clip(bounds, 0, end)), scales)
+    return Bags(narrow(indices), jax.lax.cummax(jnp.clip(bounds, 0, end)), scales)
 
 
 def _y_spec(weight: jax.Array, indices: jax.Array) -> PartitionSpec:
@@ -257,7 +250,7 @@ def _sparse_grad(
 def _renorm(weight: Any, indices: Any, max_norm: Any, *, norm_type: float, request: Request) -> Any:
     def renorm(table: Any, indices: Any, max_norm: Any) -> jax.Array:
         max_norm = max_norm.astype(floats.accumulator_dtype(table.dtype))
-        rows = _narrow(indices).reshape(-1)
+        rows = narrow(indices).reshape(-1)
         return compute(RENORM, request, table, rows, max_norm, norm_type=norm_type)
 
     spec = PartitionSpec(*meshes.spec_of(weight))

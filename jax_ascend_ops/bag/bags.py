@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ascend_ops.core import floats
-from jax_ascend_ops.core.inputs import is_empty
+from jax_ascend_ops.core.indexing import int32, iota, take
 
 MAX_POSITIONS = 2**30  # a position and one more bit must fit an int32
 
@@ -76,25 +76,9 @@ def classify(indices: Any, rows: Any, padding_idx: int | None) -> tuple[jax.Arra
     return (in_table if padding_idx is None else in_table & (indices != padding_idx)), ~in_table
 
 
-def int32(extent: Any) -> Any:
-    """An extent, symbolic or not, as an int32 scalar."""
-    return jnp.asarray(extent, jnp.int32)
-
-
-def iota(size: Any) -> jax.Array:
-    return lax.iota(jnp.int32, size)
-
-
 def count_reached(marks: jax.Array, size: Any) -> jax.Array:
     """int32 [size]: for each i, how many of `marks` are at most i. Marks are not negative."""
     return jnp.cumsum(jnp.zeros(size, jnp.int32).at[marks].add(1, mode="drop"), dtype=jnp.int32)
-
-
-def take(source: jax.Array, rows: jax.Array) -> jax.Array:
-    """`source[rows]`, with rows outside it clamped; zeros if it has none."""
-    if is_empty(*source.shape):
-        return jnp.zeros_like(source, shape=(*rows.shape, *source.shape[1:]))
-    return source.at[rows].get(mode="clip", wrap_negative_indices=False)
 
 
 def take_rows(table: jax.Array, rows: jax.Array) -> jax.Array:

@@ -92,9 +92,8 @@ def check_bag(
             raise ValueError("1-D indices need offsets; or pass indices of shape [bags, length]")
         used = _check_offsets(offsets, indices.shape[0], options.include_last_offset)
     check_index_values(indices, weight.shape[0], used)
-    if used == 0 and indices.dtype != inputs.device_dtype(indices) and indices.size:
-        # Unchecked 64-bit values must not wrap into the table when JAX narrows them.
-        indices = indices.clip(-1 if indices.dtype.kind == "i" else 0, _INT32_MAX)
+    if used == 0:  # none was checked
+        indices = inputs.without_wrapping(indices)
     return (weight, indices, offsets, scales), options
 
 

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from jax_ascend_ops.bag import reference, xla
-from jax_ascend_ops.bag.bags import MAX_POSITIONS, Bags, int32, iota
+from jax_ascend_ops.bag.bags import MAX_POSITIONS, Bags
 from jax_ascend_ops.bag.tiles import RowPooling
 from jax_ascend_ops.core.device import Device
+from jax_ascend_ops.core.indexing import int32, iota
 from jax_ascend_ops.core.inputs import is_static
 from jax_ascend_ops.core.operator import Backend, Operator
 from jax_ascend_ops.pallas import tiling as tilings

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ascend_ops.bag.bags import Bags, classify, int32, iota, take
+from jax_ascend_ops.bag.bags import Bags, classify
 from jax_ascend_ops.bag.groups import merge_runs
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.device import Device
+from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty, is_static
 from jax_ascend_ops.core.operator import Backend, Operator
 

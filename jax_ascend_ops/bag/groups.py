@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ascend_ops.bag.bags import Bags, count_reached, int32, iota, take
+from jax_ascend_ops.bag.bags import Bags, count_reached
+from jax_ascend_ops.core.indexing import int32, iota, take
 
 
 class Groups(NamedTuple):

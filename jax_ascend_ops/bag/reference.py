@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ascend_ops.bag.bags import Bags, classify, int32, iota, take
+from jax_ascend_ops.bag.bags import Bags, classify
 from jax_ascend_ops.core import floats
+from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty
 
 

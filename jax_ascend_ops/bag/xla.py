@@ -15,10 +15,11 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.bag import reference
-from jax_ascend_ops.bag.bags import Bags, classify, int32, iota, take, take_rows
+from jax_ascend_ops.bag.bags import Bags, classify, take_rows
 from jax_ascend_ops.bag.groups import Groups, merge_runs
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.device import Device
+from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty, is_static
 
 _GROUP = 8  # more gathers in one pass are no faster

@@ -74,6 +74,13 @@ def device_dtype(array: Array) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(array.dtype)
 
 
+def without_wrapping(integers: Array) -> Array:
+    """Indices that stay negative, or stay too large, when JAX narrows them to 32 bits."""
+    if integers.dtype == device_dtype(integers):
+        return integers
+    return integers.clip(-1 if integers.dtype.kind == "i" else 0, np.iinfo(np.int32).max)
+
+
 def is_static(*extents: Any) -> bool:
     """Whether no extent is symbolic."""
     return not any(map(jax.export.is_symbolic_dim, extents))

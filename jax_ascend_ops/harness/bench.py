@@ -37,6 +37,11 @@ def automatic_choice(workload: Workload, arrays: Sequence[jax.Array]) -> str:
     return "+".join(dict.fromkeys(call.implementation for call in calls))
 
 
+def plain_contender(workload: Workload, inputs: Any) -> timing.Contender:
+    converted = [workload.for_plain(*arrays) for arrays in inputs]
+    return timing.in_turn(workload.plain_program(), converted, workload.donated)
+
+
 def bench(suites: Iterable[Suite], rounds: int) -> dict[str, Any]:
     """Prints a row for each workload as it finishes, and returns the report that --json saves."""
     torch = _torch_for_this_device()
@@ -45,7 +50,7 @@ def bench(suites: Iterable[Suite], rounds: int) -> dict[str, Any]:
     print(f"{describe_machine()}, {peer}; a copy moves {copy_rate / 1e9:.1f} GB/s")
     print(
         f"{'case':<42} {'runs':<11}{'ms':>9}{'GB/s':>8}{'of copy':>9}{'temp MB':>9}"
-        f"{'vs jnp':>9}{'vs torch':>10}"
+        f"{'vs jnp':>9}{'vs torch':>10}{'compiled':>10}"
     )
     results = []
     for suite in suites:
@@ -66,22 +71,20 @@ def bench(suites: Iterable[Suite], rounds: int) -> dict[str, Any]:
 def _measure(workload: Workload, torch: Any, rounds: int) -> dict[str, Any]:
     inputs = workload.make(generator(workload.name, 0))
 
-    def compiled(implementation: str | None) -> Any:
-        function = functools.partial(workload.ours, implementation=implementation)
-        return jax.jit(function).lower(*inputs[0]).compile()
-
-    chosen, ours = automatic_choice(workload, inputs[0]), compiled(None)
-    programs = {"ours": ours, "jnp": jax.jit(workload.plain).lower(*inputs[0]).compile()}
+    chosen = automatic_choice(workload, inputs[0])
+    ours = workload.program(None).lower(*inputs[0]).compile()
+    programs = {"ours": ours}
     # On an accelerator the candidate that was passed over is timed too, to test that choice.
     kernels = local_kernels()
     for other in [name for name in ("xla", *kernels) if name != chosen] if kernels else ():
         try:
-            programs[other] = compiled(other)
+            programs[other] = workload.program(other).lower(*inputs[0]).compile()
         except UnsupportedError:
             continue
-    contenders = {name: timing.in_turn(program, inputs) for name, program in programs.items()}
-    if torch is not None:
-        contenders["torch"] = _torch_contender(torch, workload, inputs)
+    contenders = {name: timing.in_turn(f, inputs, workload.donated) for name, f in programs.items()}
+    contenders["jnp"] = plain_contender(workload, inputs)
+    if torch is not None and workload.torch is not None:
+        contenders |= _torch_contenders(torch, workload, inputs)
     memory = ours.memory_analysis()
     return {
         "case": workload.name,
@@ -99,23 +102,34 @@ def _torch_for_this_device() -> Any:
     return torch if device == "cpu" or (device == "cuda" and torch.cuda.is_available()) else None
 
 
-def _torch_contender(torch: Any, workload: Workload, inputs: Any) -> timing.Contender:
-    # The very same buffers: whether memory has huge pages changes a gather's speed.
-    sets = itertools.cycle([[torch.from_dlpack(x) for x in arrays] for arrays in inputs])
+def _torch_contenders(torch: Any, workload: Workload, inputs: Any) -> dict[str, timing.Contender]:
+    # The very same buffers, so that where memory lies favours nobody.
+    tensors = [[torch.from_dlpack(x) for x in arrays] for arrays in inputs]
+    state = [x.clone() for x in tensors[0][: workload.donated]]
+    sets = itertools.cycle([state + each[workload.donated :] for each in tensors])
     on_gpu = local_device().platform == "cuda"
 
-    def run() -> Any:
-        result = workload.torch(torch, *next(sets))
+    def run(function: Any) -> Any:
+        result = function(torch, *next(sets))
         if on_gpu:
             torch.cuda.synchronize()
         return result
 
-    return run
+    contenders: dict[str, timing.Contender] = {"torch": functools.partial(run, workload.torch)}
+    if workload.compile_torch:
+        compiled = functools.partial(run, torch.compile(workload.torch, dynamic=False))
+        try:
+            compiled()
+        except RuntimeError as error:  # it needs a C++ compiler, for one
+            print(f"torch.compile is left out: {str(error).splitlines()[0]}")
+        else:
+            contenders["torch.compile"] = compiled
+    return contenders
 
 
 def _print_rows(result: dict[str, Any], copy_rate: float) -> None:
     seconds = result["seconds"]
-    for name in [name for name in seconds if name not in ("jnp", "torch")]:
+    for name in [name for name in seconds if name not in ("jnp", "torch", "torch.compile")]:
         time, is_default = seconds[name], name == "ours"
         rate = (result["bytes_moved"] or 0) / time
         cells = [
@@ -125,6 +139,7 @@ def _print_rows(result: dict[str, Any], copy_rate: float) -> None:
             f"{rate / 1e9:>8.1f}{rate / copy_rate:>9.0%}" if rate else f"{'-':>8}{'-':>9}",
             f"{result['temporary_bytes'] / 1e6:>9.1f}" if is_default else f"{'-':>9}",
             f"{seconds['jnp'] / time:>8.2f}x",
-            f"{seconds['torch'] / time:>9.2f}x" if "torch" in seconds else f"{'-':>10}",
         ]
+        for peer in ("torch", "torch.compile"):
+            cells.append(f"{seconds[peer] / time:>9.2f}x" if peer in seconds else f"{'-':>10}")
         print("".join(cells), flush=True)

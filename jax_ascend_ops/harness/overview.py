@@ -1,12 +1,9 @@
 """The main job: each operator once, at a realistic size, checked and timed."""
 
-import functools
 from collections.abc import Iterable
 
-import jax
-
 from jax_ascend_ops.harness import timing
-from jax_ascend_ops.harness.bench import automatic_choice, describe_machine
+from jax_ascend_ops.harness.bench import automatic_choice, describe_machine, plain_contender
 from jax_ascend_ops.harness.compare import compare
 from jax_ascend_ops.harness.suite import Suite, generator
 
@@ -20,13 +17,13 @@ def overview(suites: Iterable[Suite]) -> bool:
     all_match = True
     for workload in (each for suite in suites for each in suite.workloads if each.headline):
         inputs = workload.make(generator(workload.name, 0))
-        ours, reference = (
-            jax.jit(functools.partial(workload.ours, implementation=name))
-            for name in (None, "reference")
-        )
-        comparison = compare(ours(*inputs[0]), reference(*inputs[0]), workload.tolerance)
-        programs = {"ours": ours, "jnp": jax.jit(workload.plain)}
-        contenders = {name: timing.in_turn(program, inputs) for name, program in programs.items()}
+        ours, reference = workload.program(None), workload.program("reference")
+        contenders = {
+            "ours": timing.in_turn(ours, inputs, workload.donated),
+            "jnp": plain_contender(workload, inputs),
+        }
+        expected = timing.in_turn(reference, inputs, workload.donated)()
+        comparison = compare(contenders["ours"](), expected, workload.tolerance)
         seconds = timing.median_seconds(contenders, _ROUNDS)
         print(
             f"{workload.name:<42} {automatic_choice(workload, inputs[0]):<11}"

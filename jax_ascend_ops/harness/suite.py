@@ -1,6 +1,7 @@
 """The records in which an operator hands its cases to the harness and the tests."""
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -61,20 +62,36 @@ class Workload:
     Attributes:
         make: Draws several sets of arrays. They are used in turn, so that caches do not serve them.
         ours: `(*arrays, implementation) -> results`.
-        plain: The same work as a competent user would write it in jnp.
-        torch: `(torch, *tensors)`, the same work in PyTorch.
+        plain: The same work as a competent user would write it in jnp; None for our reference.
+        torch: `(torch, *tensors)`, the same work in PyTorch; None if it has no such formats.
         bytes_moved: What must be read and written at the least; None if that says little.
         headline: Whether the main job runs it.
+        donated: How many leading arrays are updated in place; the results take their places.
+        for_plain: Converts a set of arrays to what `plain` takes.
+        compile_torch: Whether `torch.compile` of `torch` is timed too.
     """
 
     name: str
     make: Callable[[np.random.Generator], Sequence[Sequence[jax.Array]]]
     ours: Callable[..., Any]
-    plain: Callable[..., Any]
-    torch: Callable[..., Any]
+    plain: Callable[..., Any] | None
+    torch: Callable[..., Any] | None
     bytes_moved: int | None
     tolerance: Tolerance = EXACT
     headline: bool = False
+    donated: int = 0
+    for_plain: Callable[..., Sequence[jax.Array]] = lambda *arrays: arrays
+    compile_torch: bool = False
+
+    def program(self, implementation: str | None) -> Any:
+        """`ours` under jit."""
+        function = functools.partial(self.ours, implementation=implementation)
+        return jax.jit(function, donate_argnums=range(self.donated))
+
+    def plain_program(self) -> Any:
+        if self.plain is None:
+            return self.program("reference")
+        return jax.jit(self.plain, donate_argnums=range(self.donated))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,10 +17,22 @@ _SECONDS_PER_TURN = 0.03
 Contender = Callable[[], Any]  # does the work once and returns when it is done
 
 
-def in_turn(function: Callable[..., Any], inputs: Sequence[Sequence[Any]]) -> Contender:
-    """Calls a JAX function on each set of `inputs` in turn."""
-    sets = itertools.cycle(inputs)
-    return lambda: jax.block_until_ready(function(*next(sets)))
+def in_turn(
+    function: Callable[..., Any], inputs: Sequence[Sequence[Any]], donated: int
+) -> Contender:
+    """Calls a JAX function on each set of `inputs` in turn.
+
+    The first `donated` arrays are its own copies, which each call's results replace.
+    """
+    sets = itertools.cycle([arrays[donated:] for arrays in inputs])
+    state = [jnp.copy(x) for x in inputs[0][:donated]]
+
+    def call() -> Any:
+        results = jax.block_until_ready(function(*state, *next(sets)))
+        state[:] = results[:donated] if donated else ()
+        return results
+
+    return call
 
 
 def median_seconds(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:

@@ -10,20 +10,8 @@ from jax import lax
 
 from jax_ascend_ops.pallas.arithmetic import Pooling
 from jax_ascend_ops.pallas.compat import pl, plgpu
-from jax_ascend_ops.pallas.gpu.common import launch
-from jax_ascend_ops.pallas.tiling import GPU_THREADS, GpuBagTiling
-
-
-def _row_layout(tiling: GpuBagTiling) -> Any:
-    if tiling.threads == GPU_THREADS:
-        return plgpu.Layout.WG_STRIDED((tiling.columns,), vec_size=tiling.vector)
-    # Two warps cover 64 columns, and the other two mirror them.
-    return plgpu.Layout.TILED(
-        plgpu.Tiling(((64,), (32,), (1,))),
-        warp_dims=(plgpu.Replicated(2), -3),
-        lane_dims=(-2,),
-        vector_dim=-1,
-    )
+from jax_ascend_ops.pallas.gpu.common import launch, row_layout
+from jax_ascend_ops.pallas.tiling import GpuBagTiling
 
 
 def pool_bags(
@@ -52,7 +40,7 @@ def pool_bags(
     bags = bounds.shape[0] - 1
     column_tiles = np.int32(width // tiling.columns)
     depth = np.int32(tiling.rows_in_flight)
-    layout = _row_layout(tiling)
+    layout = row_layout(tiling.columns, tiling.vector)
 
     def body(block: jax.Array, operand_refs: Any, *out_refs: Any) -> None:
         table_ref, indices_ref, bounds_ref, scales_ref = operand_refs

@@ -13,12 +13,19 @@ from jax_ascend_ops.pallas.tiling import GPU_THREADS
 
 
 def launch(
-    body: Callable[..., None], out_type: Any, *, blocks: int, name: str, interpret: bool
+    body: Callable[..., None],
+    out_type: Any,
+    *,
+    blocks: int,
+    name: str,
+    interpret: bool,
+    scratch: Any = (),
 ) -> Callable[..., Any]:
-    """A kernel that calls `body(block_number, *operand_refs, *output_refs)` in each block."""
+    """A kernel that calls `body(block, *operand_refs, *output_refs, *scratch)` in each block."""
     return plgpu.kernel(
         lambda *refs: body(lax.axis_index("block"), *refs),
         out_type=out_type,
+        scratch_types=scratch,
         grid=(blocks,),
         grid_names=("block",),
         kernel_name=name,
@@ -27,6 +34,17 @@ def launch(
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
         interpret=compat.gpu_interpreter(interpret),
     )
+
+
+def row_layout(columns: int, vector: int) -> Any:
+    """A row that is a multiple of 32 long. Warps that it cannot occupy mirror the others."""
+    if columns % GPU_THREADS == 0:
+        return plgpu.Layout.WG_STRIDED((columns,), vec_size=vector)
+    if columns % 64 == 0:
+        tiles, warps = ((64,), (32,), (1,)), (plgpu.Replicated(2), -3)
+    else:
+        tiles, warps = ((32,), (1,)), (plgpu.Replicated(4),)  # type: ignore[assignment]
+    return plgpu.Layout.TILED(plgpu.Tiling(tiles), warp_dims=warps, lane_dims=(-2,), vector_dim=-1)
 
 
 def load_tile(ref: Any, start: Any, size: int, vector: int) -> jax.Array:

@@ -1,0 +1,1 @@
+"""IndexerQuantCache, and the lightning indexer that reads its cache."""

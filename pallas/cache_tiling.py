@@ -1,0 +1,53 @@
+"""Tilings of the kernels that quantise keys into a cache."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from jax_ascend_ops.pallas.tiling import TPU_LANES, Declined, Tiling, ceil_div, require_elements
+
+GPU_TOKENS = 32  # eight for each warp, with four threads across each row
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class CacheTiling(Tiling):
+    """Blocks of consecutive tokens, each quantised together and then copied out to their slots."""
+
+    tokens_per_block: int
+    blocks: int
+
+
+def _check(cache_shape: tuple[int, ...], x_shape: tuple[int, ...], widest: int) -> None:
+    require_elements(math.prod(cache_shape[:-1]), "slots")
+    require_elements(math.prod(x_shape), "key elements")
+    if x_shape[1] > widest:
+        raise Declined(f"it holds keys of up to {widest} elements on chip; these have {x_shape[1]}")
+
+
+def gpu_cache(
+    cache_shape: tuple[int, ...], x_shape: tuple[int, ...], dtype: np.dtype, per_byte: int
+) -> CacheTiling:
+    _check(cache_shape, x_shape, widest=256)
+    if x_shape[1] // per_byte % 32:
+        raise Declined(f"a warp stores 32 bytes, and a key has {x_shape[1] // per_byte}")
+    return CacheTiling(tokens_per_block=GPU_TOKENS, blocks=ceil_div(x_shape[0], GPU_TOKENS))
+
+
+def tpu_cache(
+    cache_shape: tuple[int, ...],
+    x_shape: tuple[int, ...],
+    dtype: np.dtype,
+    per_byte: int,
+    *,
+    tokens_per_block: int = 64,
+) -> CacheTiling:
+    _check(cache_shape, x_shape, widest=512)
+    copies = None
+    if len(cache_shape) != 2:
+        copies = "XLA copies a 4-D cache into the kernel's layout and back; use an IndexerCache"
+    elif cache_shape[0] % TPU_LANES:
+        copies = "XLA copies the cache, as its slots are no multiple of 128"
+    per_block = min(tokens_per_block, 16 * ceil_div(x_shape[0], 16))
+    blocks = ceil_div(x_shape[0], per_block)
+    return CacheTiling(tokens_per_block=per_block, blocks=blocks, copies=copies)
