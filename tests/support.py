@@ -14,6 +14,7 @@ from jax_ascend_ops.harness.suite import EXACT
 from jax_ascend_ops.pallas import compat
 
 ROOT = pathlib.Path(__file__).parents[1]
+VECTORS = ROOT.parent / "shared" / "vectors"
 
 GPU_OBSTACLE = compat.version_obstacle("cuda")
 needs_gpu_kernels = pytest.mark.skipif(GPU_OBSTACLE is not None, reason=str(GPU_OBSTACLE))
@@ -42,8 +43,11 @@ def spec(shape, dtype=jnp.float32):
 
 def upstream_cases(name):
     """Upstream's case list as parameters. It is kept outside the repository."""
-    path = ROOT.parent / "shared" / "vectors" / name
+    path = VECTORS / name
     if not path.exists():
         reason = f"upstream's {name} is not in ../shared/vectors"
         return [pytest.param(None, marks=pytest.mark.skip(reason=reason))]
-    return [pytest.param(case, id=case["id"]) for case in json.loads(path.read_text())["cases"]]
+    cases = json.loads(path.read_text())["cases"]
+    if isinstance(cases, dict):
+        cases = [{"id": name, **case} for name, case in cases.items()]
+    return [pytest.param(case, id=case["id"]) for case in cases]

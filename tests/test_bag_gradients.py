@@ -197,3 +197,19 @@ def test_renorm_skips_traced_bad_indices_and_takes_a_traced_norm():
     table = np.float32([[3, 4], [6, 8], [9, 12]])
     got = jax.jit(jao.embedding_renorm)(table, np.int32([-1, 1, 3]), 5)
     assert_matches(got, np.float32([[3, 4], [3, 4], [9, 12]]), Tolerance(ulps=1))
+
+
+def test_mixed_second_derivative_of_a_bfloat16_table():
+    def d_scales(table):
+        bag = functools.partial(jao.embedding_bag, table, [[0, 1]], mode="sum")
+        return jax.grad(lambda s: bag(per_sample_weights=s).sum())(table[:1]).sum()
+
+    assert (jax.jit(jax.grad(d_scales))(jnp.ones((2, 2), jnp.bfloat16)) == 1).all()
+
+
+def test_frequencies_are_counted_within_each_element_of_a_vmap():
+    def loss(table):
+        bag = functools.partial(jao.embedding_bag, table, mode="sum", scale_grad_by_freq=True)
+        return (jax.vmap(bag)(np.int32([[[0, 1]]] * 2)) ** 2).sum()
+
+    assert (jax.jit(jax.hessian(loss))(jnp.ones((2, 1))) == 4).all()

@@ -15,6 +15,7 @@ BAD = [
     ({"weight": GOOD["indices"], "indices": TABLE}, TypeError, "look swapped"),
     ({"weight": TABLE.astype(int)}, TypeError, "weight must be float32.*got int64"),
     ({"weight": TABLE[0]}, ValueError, r"weight must have shape \[rows, width\]; got \(2,\)"),
+    ({"weight": jax.random.key(0)}, TypeError, "weight must be an array of numbers; got dtype key"),
     ({"weight": None}, TypeError, "weight must be an array"),
     ({"indices": [[0, 1], [2]]}, TypeError, "indices must be an array"),
     ({"indices": ONES}, TypeError, "indices must have an integer dtype; got float32"),

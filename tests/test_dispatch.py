@@ -182,3 +182,42 @@ def test_results_on_an_explicit_mesh_are_split_as_their_operands():
     assert_matches(y, table[indices].sum(1))
     assert y.sharding.spec == jao.elewise.sin(y).sharding.spec == P("bags", "columns")
     assert jao.tensor_equal(y, table[indices].sum(1))
+
+
+@on_cpu_only
+def test_gradient_through_a_shard_map_over_some_explicit_axes():
+    def rows(table):
+        return jao.elewise.sin(jao.embedding_bag(table, [[0, 1]], mode="sum"))
+
+    with jax.set_mesh(mesh_of((2, 2), ("a", "b"), AxisType.Explicit)):
+        mapped = jax.shard_map(rows, in_specs=P("a"), out_specs=P("a"), axis_names={"a"})
+        gradient = jax.jit(jax.grad(lambda x: mapped(x).sum()))(
+            jax.device_put(jnp.ones((4, 4)), P("a"))
+        )
+    assert_matches(gradient, np.full((4, 4), np.cos(2), np.float32), CLOSE)
+
+
+def test_explain_sees_shardings_that_the_function_declares():
+    split = NamedSharding(mesh_of((4,), ("x",), AxisType.Auto), P("x"))
+
+    def constrained(table, indices):
+        return jao.embedding_bag(table, jax.lax.with_sharding_constraint(indices, split))
+
+    for function in (constrained, jax.jit(jao.embedding_bag, in_shardings=(None, split))):
+        assert jao.explain(function, *BAG, device="v5e")[0].implementation == "xla"
+
+
+def test_symbolic_shapes_that_leave_the_answer_open():
+    a, b = (spec((n,), jnp.int32) for n in jax.export.symbolic_shape("a, b"))
+    with pytest.raises(ValueError, match="may or may not be equal"):
+        jax.eval_shape(jao.tensor_equal, a, b)
+    with pytest.raises(ValueError, match="number of bags plus one"):
+        jax.eval_shape(functools.partial(jao.embedding_bag, include_last_offset=True), BAG[0], a, b)
+
+
+@each_kernel_target
+def test_the_cache_kernels_lower_under_shard_map(device, platform, kernel, custom_call):
+    mesh = mesh_of((4,), ("x",), AxisType.Auto)
+    write = jax.shard_map(jao.IndexerCache.write, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    cache = jax.eval_shape(lambda: jao.IndexerCache.empty(16, 64, 128))
+    assert custom_call in lowered(write, platform, cache, spec((8, 128)), spec((8,), jnp.int32))

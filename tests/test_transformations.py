@@ -16,7 +16,7 @@ from tests.support import KERNELS, assert_matches, on_cpu_only
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
-WITH_KERNELS = ("embedding_bag", "tensor_equal", "sin", "cos")
+WITH_KERNELS = ("embedding_bag", "indexer_quant_cache", "tensor_equal", "sin", "cos")
 BATCH = 2
 
 
@@ -32,7 +32,7 @@ def cases(keep):
 TRANSFORMED = cases(lambda suite, case: case.transformed)
 FIRST = cases(lambda suite, case: case is suite.cases[0])
 FIRST_WITH_KERNELS = cases(
-    lambda suite, case: case is suite.cases[0] and suite.operator in WITH_KERNELS[:3]
+    lambda suite, case: case is suite.cases[0] and suite.operator in WITH_KERNELS[:-1]
 )
 
 
@@ -48,7 +48,9 @@ def test_kernel_agrees_with_the_reference(case, implementation):
     outcome = check_case(case, implementation)
     if outcome.status == "declined":
         table = case.arrays()[0]
-        odd_table = ", " in case.name and (table.shape[-1] % 128 or table.dtype == np.float16)
+        odd_table = "table" in outcome.detail and (
+            table.shape[-1] % 128 or table.dtype == np.float16
+        )
         assert odd_table or "nothing to launch" in outcome.detail, outcome.detail
     else:
         assert outcome.status == "passed", outcome.detail
@@ -185,3 +187,12 @@ def test_operands_on_a_mesh(case, axis_type):
     with jax.set_mesh(mesh):
         got = jax.jit(with_gradients(case, None))(*placed)
     assert_like_reference(case, stacked([got]), [arrays])
+
+
+@pytest.mark.parametrize("implementation", ["reference", "xla"])
+@pytest.mark.parametrize("case", cases(lambda suite, case: True))
+def test_traces_under_strict_promotion(case, implementation):
+    operands = case.arrays()
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        program = jax.jit(with_gradients(case, implementation)).lower(*operands)
+    assert program.out_info[0]

@@ -1,5 +1,7 @@
 """sin and cos, against float64 NumPy."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -160,5 +162,5 @@ def test_every_finite_float32(name):
         assert np.array_equal(run(name, -x), -y if name == "sin" else y)
         assert np.abs(y).max() <= 1
         worst = max(worst, worst_ulps(name, x, y))
-    print(f"{name}: at most {worst:.2f} ULP")
+    print(f"{name}: at most {worst:.2f} ULP", file=sys.stderr)
     assert worst <= 4

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -134,6 +135,14 @@ def _check_offsets(offsets: Array, positions: Any, include_last_offset: bool) ->
         if include_last_offset:
             raise ValueError("offsets must have at least one entry with include_last_offset")
         return 0
+    if include_last_offset and not inputs.is_static(offsets.shape[0]):
+        try:
+            bool(offsets.shape[0] > 1)
+        except jax.errors.InconclusiveDimensionOperation:
+            raise ValueError(
+                "with include_last_offset, a symbolic length of offsets must be declared as the "
+                f"number of bags plus one, such as 'b + 1'; got '{offsets.shape[0]}'"
+            ) from None
     values = inputs.concrete(offsets)
     if values is None:
         return 0 if include_last_offset else None

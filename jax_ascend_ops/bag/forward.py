@@ -68,7 +68,7 @@ def _run_kernel(
 
 def _fold_batch(compute: Callable[..., Any], operands: Any, batched: Any, **attributes: Any) -> Any:
     """With one table for the whole batch, `vmap` is only more bags."""
-    if batched[0]:
+    if batched[0] or attributes["scale_grad_by_freq"]:  # which counts within each element
         return NotImplemented
     table, *lists = operands
     size = next(x.shape[0] for x, each in zip(operands, batched, strict=True) if each)

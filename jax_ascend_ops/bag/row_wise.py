@@ -32,7 +32,7 @@ def _map_rows(
     """`function(table[indices] in float32, *others)`: one number for each of the 1-D indices."""
     wide = floats.accumulator_dtype(table.dtype)
     if chunk is None:
-        return function(take_rows(table, indices).astype(wide), *others)
+        return function(take(table, indices).astype(wide), *others)
 
     def step(lists: Any) -> jax.Array:
         return function(take_rows(table, lists[0]).astype(wide), *lists[1:])
@@ -87,7 +87,7 @@ def _rescale(table: jax.Array, indices: jax.Array, factors: jax.Array) -> jax.Ar
     """The table with each named row times its factor. Other rows keep their bits."""
     rows = jnp.where(indices >= 0, indices, int32(table.shape[0]))
     by_row = jnp.ones(table.shape[0], factors.dtype).at[rows].set(factors, mode="drop")[:, None]
-    return jnp.where(by_row == 1, table, (table * by_row).astype(table.dtype))
+    return jnp.where(by_row == 1, table, (table.astype(by_row.dtype) * by_row).astype(table.dtype))
 
 
 def _renorm(

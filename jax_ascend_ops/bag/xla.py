@@ -132,7 +132,7 @@ def _maximum(
     best = reduce(_Fold(rank, jnp.maximum, bits_dtype.type(limits.min), limits.max))
 
     def position_and_sign(slot: _Slot) -> jax.Array:
-        code = slot.positions * 2 + (floats.to_bits(slot.rows) < 0)
+        code = slot.positions * 2 + (floats.to_bits(slot.rows) < 0).astype(jnp.int32)
         return jnp.where(rank(slot) == take(best, slot.owners), code, _NO_POSITION)
 
     def earliest() -> jax.Array:
@@ -171,7 +171,7 @@ class _Reducer:
             return self._by_columns(fold)
         size, chunk = self.tiling.group, self.tiling.chunk
         groups = Groups.cut(self.bags, size, spare=chunk or 1)
-        used = iota(size - 1) < groups.heads[:, None]
+        used = iota(size - 1)[None] < groups.heads[:, None]
         heads = self._from(fold, iota(self.bags.count), self.bags.bounds[:-1], size - 1, used)
         if is_static(self.bags.indices.size) and self.bags.indices.size < size:
             return heads
@@ -219,7 +219,7 @@ class _Reducer:
         self, fold: _Fold, owners: jax.Array, starts: jax.Array, size: int, used: Any = None
     ) -> jax.Array:
         """Folds the `size` positions from each of `starts`, or those of them that are `used`."""
-        positions = starts[:, None] + iota(size)
+        positions = starts[:, None] + iota(size)[None]
         picked = jax.tree.map(lambda x: take(x, positions), self.bags._replace(bounds=None))
         return self._fold(fold, owners, starts, picked, used)
 

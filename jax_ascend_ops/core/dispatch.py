@@ -36,7 +36,7 @@ def compute(operator: Operator, request: Request, *operands: Any, **attributes: 
         present[0] = inline_mark_p.bind(present[0], call=call)
         function = _implementation(call, choose(call, NAMED_DEVICES["cpu"]))
         if request.interpreted:
-            function = jax.custom_batching.sequential_vmap(function)
+            function = jax.custom_batching.sequential_vmap(meshes.unchecked(function))
         results = function(*present)
         _, results = meshes.vary_together((present, results))  # kernels do not track it
     else:

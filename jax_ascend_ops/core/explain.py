@@ -68,10 +68,15 @@ def explain(fn: Callable[..., Any], *args: Any, device: str | None = None) -> Ex
     def of_arrays(traced: dict[int, Any]) -> Any:
         return fn(*jax.tree.unflatten(structure, [traced.get(i, x) for i, x in enumerate(leaves)]))
 
+    jaxpr = jax.make_jaxpr(of_arrays)(arrays).jaxpr
     shardings = [getattr(array, "sharding", None) for array in arrays.values()]
-    spread = any(sharding is not None and sharding.num_devices > 1 for sharding in shardings)
+    for equation in _equations(jaxpr):
+        params = equation.params
+        shardings += [params.get("sharding"), *params.get("in_shardings", ())]
+        shardings += params.get("out_shardings", ())
+    spread = any(getattr(sharding, "num_devices", 1) > 1 for sharding in shardings)
     explained = []
-    for call, partitioned in _calls(jax.make_jaxpr(of_arrays)(arrays).jaxpr, spread):
+    for call, partitioned in _calls(jaxpr, spread):
         choice = choose(call, target, partitioned=partitioned)
         explained.append(
             ExplainedCall(
@@ -83,11 +88,16 @@ def explain(fn: Callable[..., Any], *args: Any, device: str | None = None) -> Ex
 
 def _calls(jaxpr: Any, spread: bool) -> Iterator[tuple[Call, bool]]:
     """Yields each call, and whether XLA will split it over several devices."""
-    for equation in jaxpr.eqns:
+    for equation in _equations(jaxpr):
         if equation.primitive in (operator_p, inline_mark_p):
             mesh = equation.outvars[0].aval.sharding.mesh
             unsplit = [size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes]
             partitioned = spread if mesh.empty else any(size > 1 for size in unsplit)
             yield equation.params["call"], partitioned
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
         for inner in jaxprs_in_params(equation.params):
-            yield from _calls(inner, spread)
+            yield from _equations(inner)

@@ -14,6 +14,8 @@ FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16, jnp.
 def as_array(name: str, value: Any) -> Array:
     """`value` as a JAX or NumPy array. NumPy stays on the host, so 64-bit values stay whole."""
     if isinstance(value, jax.Array):
+        if not isinstance(value.dtype, np.dtype):
+            raise TypeError(f"{name} must be an array of numbers; got dtype {value.dtype}")
         return value
     if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
         return jnp.asarray(value)

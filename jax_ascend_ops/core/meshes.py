@@ -27,6 +27,19 @@ def vary_together(arrays: Any) -> Any:
     return jax.tree.map(vary, arrays)
 
 
+def unchecked(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` without `shard_map`'s tracking of what varies, which the interpreters lack."""
+
+    def call(*operands: Any) -> Any:
+        if not any(map(_varying_axes, operands)):
+            return function(*operands)
+        whole = PartitionSpec()
+        mapped = jax.shard_map(function, in_specs=whole, out_specs=whole, check_vma=False)
+        return mapped(*operands)
+
+    return call
+
+
 def result_aval(operand: Any, shape: tuple[Any, ...], dtype: Any) -> Any:
     """The type of a result that lives on the mesh of `operand` and varies as it does."""
     sharding = operand.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
@@ -79,7 +92,8 @@ def on_any_mesh(function: Callable[..., Any], result_specs: Any, *operands: Any)
         automatic = jax.sharding.auto_axes(
             function, axes=mesh.explicit_axes, out_sharding=result_specs
         )
-        return automatic(*operands)
+        # JAX cannot carry residuals out of auto_axes inside a shard_map over only some axes.
+        return (jax.checkpoint(automatic) if mesh.manual_axes else automatic)(*operands)
 
 
 def overlap(first: Any, second: Any) -> bool:

@@ -11,7 +11,14 @@ from jax.sharding import PartitionSpec
 
 from jax_ascend_ops.core import floats, meshes
 from jax_ascend_ops.core.dispatch import compute
-from jax_ascend_ops.core.inputs import FLOAT_DTYPES, Array, as_array, device_dtype, is_empty
+from jax_ascend_ops.core.inputs import (
+    FLOAT_DTYPES,
+    Array,
+    as_array,
+    device_dtype,
+    is_empty,
+    is_static,
+)
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.equality.operator import TENSOR_EQUAL
 
@@ -36,6 +43,13 @@ def tensor_equal(x: Any, y: Any, *, implementation: str | None = None) -> jax.Ar
     request = Request.of(implementation)
     x, y = as_array("x", x), as_array("y", y)
     common = common_dtype(x.dtype, y.dtype)
+    if x.ndim == y.ndim and x.shape != y.shape:
+        unlike = [pair for pair in zip(x.shape, y.shape, strict=True) if pair[0] != pair[1]]
+        if not any(is_static(a - b) for a, b in unlike):
+            raise ValueError(
+                f"x and y have symbolic shapes {x.shape} and {y.shape}, which may or may not be "
+                "equal; declare both with the same symbols"
+            )
     if x.shape != y.shape or is_empty(*x.shape):
         return jnp.asarray(x.shape == y.shape)
     if isinstance(x, np.ndarray) or isinstance(y, np.ndarray):

@@ -63,8 +63,7 @@ class Quantiser:
     def scale(self, peak: jax.Array) -> tuple[jax.Array, jax.Array]:
         """From a group's peak: the bits of the scale to store, and those of the factor to apply."""
         if self.mode == STATIC:
-            factor = floats.bits_of(abs(self.x_scale), np.float32)
-            return peak, jnp.full_like(peak, factor)
+            return peak, jnp.full_like(peak, floats.bits_of(abs(self.x_scale), np.float32))
         largest = FORMATS[self.element_format].largest
         if self.mode == ROW_SCALED:
             return self._row_scale(peak, np.float32(1 / largest))

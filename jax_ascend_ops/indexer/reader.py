@@ -32,7 +32,7 @@ READ = Operator(
 def _slots(blocks: jax.Array, block_size: int, slot_count: Any) -> tuple[jax.Array, jax.Array]:
     """For block numbers [B, n]: their slots [B, n·size], and which of those exist."""
     exists = (blocks >= 0) & (blocks < int32(slot_count // block_size))
-    slots = jnp.where(exists, blocks, 0)[:, :, None] * block_size + iota(block_size)
+    slots = jnp.where(exists, blocks, 0)[:, :, None] * block_size + iota(block_size)[None, None]
     shape = (blocks.shape[0], blocks.shape[1] * block_size)
     return slots.reshape(shape), jnp.repeat(exists, block_size, axis=1)
 
@@ -50,7 +50,7 @@ def _reference(
 ) -> jax.Array:
     """float32 [B, Sq, keys]; query i of sequence b sees the keys below `limits[b, i]`."""
     slots, exists = _slots(block_table, block_size, codes.shape[0])
-    visible = iota(slots.shape[1]) < limits[:, :, None]
+    visible = iota(slots.shape[1])[None, None] < limits[:, :, None]
     # Stale bytes are cleared before the product, or their NaN would reach the gradients.
     keys = _read(codes, scales, jnp.where(visible.any(1), slots, -1), quantiser=quantiser)
     logits = jnp.einsum("bqhd,bkd->bqhk", q, keys, precision="highest")
@@ -93,7 +93,7 @@ def _xla(pieces: Pieces, *operands: jax.Array, quantiser: Quantiser, block_size:
         keys = quantiser.dequantise(take(codes, slots), take(scales, slots))
         logits = jnp.einsum("bmd,bkd->bmk", flat_q, keys, precision="highest")
         piece = _sum_over_heads(logits.reshape(batch, queries, heads, -1), weights)
-        visible = first * block_size + iota(slots.shape[1]) < limits[:, :, None]
+        visible = first * block_size + iota(slots.shape[1])[None, None] < limits[:, :, None]
         piece = jnp.where(visible, jnp.where(exists[:, None], piece, jnp.nan), -jnp.inf)
         return lax.dynamic_update_slice_in_dim(scores, piece, first * block_size, axis=2)
 

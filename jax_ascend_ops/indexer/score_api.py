@@ -143,9 +143,9 @@ def _check_range(name: str, values: np.ndarray | None, stop: Any) -> None:
 def _limits(lengths: jax.Array, residual: jax.Array, queries: Any, keys: Any, rule: _Rule) -> Any:
     """int32 [B, Sq]: how many keys each query sees."""
     lengths = jnp.clip(narrow(lengths), 0, int32(keys))[:, None]
-    residual = jnp.clip(narrow(residual), 0, rule.compress_ratio - 1)[..., None]
+    residual = jnp.clip(narrow(residual), 0, rule.compress_ratio - 1).reshape(-1, 1)
     later = int32(queries) - 1 - iota(queries) if rule.causal else jnp.zeros(queries, jnp.int32)
-    return jnp.maximum(lengths + (residual - later) // rule.compress_ratio, 0)
+    return jnp.maximum(lengths + (residual - later[None]) // rule.compress_ratio, 0)
 
 
 def _best_positions(scores: jax.Array, limits: jax.Array, top_k: int) -> jax.Array:

@@ -53,7 +53,7 @@ def write_rows(
     layout = _strip_layout(strip)
     scale_word = jnp.float32 if scales is not None and scales.dtype == jnp.float32 else jnp.int32
     cache_ref = jax.new_ref(cache)
-    scales_ref = None if scales is None else jax.new_ref(scales)
+    scales_ref: Any = None if scales is None else jax.new_ref(scales)
 
     def quantise(tokens: Any, plane_refs: Any, codes_ref: Any, staged_scales_ref: Any) -> None:
         def load(ref: Any, columns: Any) -> jax.Array:

@@ -20,6 +20,7 @@ TPUS = ("v5e", "v6e")
 class Compiled:
     text: str
     temporary_bytes: int
+    aliased_bytes: int
     ptx: list[str]
     registers: list[int]
     spilled_bytes: int
@@ -32,13 +33,13 @@ class Target:
         self.custom_call = "mosaic_gpu" if self.is_gpu else "tpu_custom_call"
         self._device = _gpu(name) if self.is_gpu else _tpu(name)
 
-    def compile(self, function, *operands):
+    def compile(self, function, *operands, donated=0):
         mesh = jax.sharding.Mesh([self._device], ("x",))
         sharding = jax.NamedSharding(mesh, jax.P())
-        operands = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in operands]
+        operands = jax.tree.map(lambda x: x.update(sharding=sharding), operands)
         # Without the default device Mosaic GPU would assume Hopper.
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.default_device(self._device):
-            program = jax.jit(function).lower(*operands).compile()
+            program = jax.jit(function, donate_argnums=range(donated)).lower(*operands).compile()
         ptx, reports = [], ""
         for path in self._dump_folder.glob("*.ptx"):
             ptx.append(path.read_text())
@@ -47,6 +48,7 @@ class Target:
         return Compiled(
             program.as_text(),
             program.memory_analysis().temp_size_in_bytes,
+            program.memory_analysis().alias_size_in_bytes,
             ptx,
             [int(n) for n in re.findall(r"Used (\d+) registers", reports)],
             sum(map(int, re.findall(r"(\d+) bytes (?:spill|stack frame)", reports))),

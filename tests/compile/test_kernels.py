@@ -13,11 +13,11 @@ from tests.support import spec
 MB = 2**20
 
 
-def compile_kernel(target, function, *operands):
+def compile_kernel(target, function, *operands, donated=0):
     """Compiles what `explain` says that the target takes; returns the program and its tiling."""
     function = functools.partial(function, implementation=target.kernel)
     (call,) = jao.explain(function, *operands, device=target.name)
-    program = target.compile(function, *operands)
+    program = target.compile(function, *operands, donated=donated)
     assert target.custom_call in program.text
     if target.is_gpu:
         assert program.registers, "no PTX was dumped"
@@ -158,3 +158,40 @@ def test_kernels_in_64_bit_mode(target, x64):
     compile_kernel(target, functools.partial(bag, "mean"), x, spec((64, 5), jnp.int64))
     compile_kernel(target, jao.tensor_equal, x, x)
     compile_kernel(target, jao.elewise.sin, spec((4099,)))
+
+
+@pytest.mark.parametrize(
+    ("mode", "element_format", "width", "dtype", "tokens"),
+    [
+        (1, "e4m3", 128, jnp.bfloat16, 16384),
+        (0, "e5m2", 128, jnp.float16, 8),
+        (1, "hifloat8", 64, jnp.float32, 1000),
+        (2, "hifloat8", 96, jnp.bfloat16, 1000),
+        (3, "e2m1", 128, jnp.float16, 1000),
+        (0, "e4m3", 256, jnp.bfloat16, 1000),
+    ],
+)
+def test_cache_write_in_place_past_2_gib(target, mode, element_format, width, dtype, tokens):
+    options = {"quant_mode": mode, "element_format": element_format, "round_scale": width > 64}
+    cache = jax.eval_shape(lambda: jao.IndexerCache.empty(2**19 + 2, 64, width, **options))
+    operands = cache, spec((tokens, width), dtype), spec((tokens,), jnp.int32)
+    program, tiling = compile_kernel(target, jao.IndexerCache.write, *operands, donated=1)
+    assert tiling.copies is None
+    assert program.temporary_bytes < 16 * MB
+    assert program.aliased_bytes >= jax.tree.leaves(cache)[0].size > 2**31
+
+
+def test_cache_write_to_upstreams_arrays(target):
+    stored = spec((4096, 64, 1, 128), jnp.float8_e4m3fn), spec((4096, 64, 1, 1))
+    tokens = spec((64, 128), jnp.bfloat16), spec((64,), jnp.int32)
+    program, tiling = compile_kernel(target, jao.indexer_quant_cache, *stored, *tokens, donated=2)
+    assert program.temporary_bytes < MB if target.is_gpu else "4-D cache" in tiling.copies
+
+
+def test_the_reader_copies_no_cache(target):
+    cache = jax.eval_shape(lambda: jao.IndexerCache.empty(2**17, 64, 128))
+    operands = spec((4, 1, 64, 128)), spec((4, 1, 64)), cache
+    lists = spec((4, 512), jnp.int32), spec((4,), jnp.int32)
+    if target.is_gpu:
+        pytest.skip("XLA tunes a GPU's matrix products on the device itself")
+    assert target.compile(jao.indexer_scores, *operands, *lists).temporary_bytes < 256 * MB
