@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 import pathlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -105,7 +106,11 @@ def test_every_magnitude(mode, element_format, dtype, options):
 @pytest.mark.parametrize("implementation", KERNELS)
 @pytest.mark.parametrize(
     ("mode", "element_format", "dtype"),
-    [(0, "e4m3", jnp.bfloat16), (1, "e5m2", np.float16), (3, "e2m1", np.float32)],
+    [
+        (0, "e4m3", jnp.bfloat16),
+        pytest.param(1, "e5m2", np.float16, marks=pytest.mark.thorough),
+        pytest.param(3, "e2m1", np.float32, marks=pytest.mark.thorough),
+    ],
 )
 def test_kernels_lose_no_write_when_tokens_share_a_tile(
     implementation, mode, element_format, dtype
@@ -308,9 +313,16 @@ def test_upstream_vector(case):
     run_upstream_vector(case, None)
 
 
+def vectors_for_kernels():
+    """Each takes seconds to interpret, so CI runs the hardest of every format."""
+    hardest = "subnormal|wide|bad_slots|8192|_f16_(raw_|pow2_)?edges|m0_e5m2_bf16_nonfinite"
+    for case in upstream_cases("indexer_quant_cache.json"):
+        mark = pytest.mark.thorough if re.search(hardest, case.id or "") else pytest.mark.exhaustive
+        yield pytest.param(*case.values, id=case.id, marks=[*case.marks, mark])
+
+
 @pytest.mark.parametrize("implementation", KERNELS)
-@pytest.mark.parametrize("case", upstream_cases("indexer_quant_cache.json"))
-@pytest.mark.thorough
+@pytest.mark.parametrize("case", list(vectors_for_kernels()))
 def test_upstream_vector_on_a_kernel(case, implementation):
     width = case["x_shape"][-1]
     if width == 8192 or ("gpu" in implementation and case["quant_mode"] == 3 and width % 64):

@@ -133,22 +133,26 @@ def test_vmap_in_scan_in_shard_map(case):
 
 
 @pytest.mark.parametrize("case", FIRST)
+@pytest.mark.thorough
 def test_scan_in_shard_map(case):
     assert_maps(case, None, by_scan, by_shard_map)
 
 
 @pytest.mark.parametrize("case", FIRST)
+@pytest.mark.thorough
 def test_reference_under_every_map(case):
     assert_maps(case, "reference", by_vmap, by_scan, by_shard_map)
 
 
 @pytest.mark.parametrize("implementation", KERNELS)
 @pytest.mark.parametrize("case", FIRST_WITH_KERNELS)
+@pytest.mark.thorough
 def test_kernel_under_every_map(case, implementation):
     assert_maps(case, implementation, by_vmap, by_scan, by_shard_map)
 
 
 @pytest.mark.parametrize("case", [each for each in TRANSFORMED if len(each.values[0].arrays()) > 1])
+@pytest.mark.thorough
 def test_nested_vmap_with_a_shared_first_operand(case):
     first = case.arrays()[0]
     inputs = [[first, *case.arrays(seed)[1:]] for seed in range(2 * BATCH)]
@@ -191,6 +195,7 @@ def test_operands_on_a_mesh(case, axis_type):
 
 @pytest.mark.parametrize("implementation", ["reference", "xla"])
 @pytest.mark.parametrize("case", cases(lambda suite, case: True))
+@pytest.mark.thorough
 def test_traces_under_strict_promotion(case, implementation):
     operands = case.arrays()
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):

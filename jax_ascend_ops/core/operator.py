@@ -29,6 +29,13 @@ class Backend:
     plan: Callable[..., Any]
     run: Callable[..., Any]
 
+    @classmethod
+    def untiled(cls, function: Callable[..., Any]) -> "Backend":
+        """For an operator whose reference is as fast as XLA gets."""
+        return cls(
+            lambda *_, **__: None, lambda _, *operands, **named: function(*operands, **named)
+        )
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operator:

@@ -25,7 +25,7 @@ READ = Operator(
         (*slots.shape, codes.shape[1] * quantiser.per_byte), jnp.float32
     ),
     reference=_read,
-    xla=Backend(lambda *_, **__: None, lambda _, *operands, **named: _read(*operands, **named)),
+    xla=Backend.untiled(_read),
 )
 
 

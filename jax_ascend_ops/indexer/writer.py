@@ -24,26 +24,29 @@ from jax_ascend_ops.pallas.gpu import cache as gpu_cache
 from jax_ascend_ops.pallas.tpu import cache as tpu_cache
 
 
-def _quantise(x: jax.Array, quantiser: Quantiser, settle: Callable[[Any], Any]) -> Any:
-    """Cache bytes and scales of each token. `settle` marks what is worth keeping in memory."""
+def _quantise(x: jax.Array, quantiser: Quantiser, pack_apart: bool) -> tuple[jax.Array, jax.Array]:
+    """Cache bytes and scales of each token."""
     quantiser = dataclasses.replace(quantiser, source=x.dtype)
     tokens, width = x.shape
-
-    def widened() -> jax.Array:
-        return settle(x).astype(jnp.float32).reshape(tokens, width // MX_GROUP, MX_GROUP)
-
-    # In two steps, since XLA's CPU fuses a reduction with its producer only up to 32 elements.
-    peaks = settle(quantiser.measure(widened()).max(2))
+    # In groups even for one scale a row: XLA's CPU fuses a reduction only up to 32 elements.
+    groups = x.astype(jnp.float32).reshape(tokens, width // MX_GROUP, MX_GROUP)
+    peaks = quantiser.measure(groups).max(2)
     if quantiser.group is None:
-        peaks = peaks.max(1, keepdims=True)
-    scales, factors = settle(quantiser.scale(peaks))
-    codes = quantiser.codes(widened(), factors[:, :, None]).astype(jnp.uint8).reshape(x.shape)
-    if quantiser.per_byte == 2:
-        pairs = floats.from_bits(settle(codes).reshape(tokens, width // 2, 2), jnp.uint16)
-        codes = (pairs | (pairs >> 4)).astype(jnp.uint8)
-    return codes, scales.astype(jnp.uint8) if quantiser.group else floats.from_bits(
-        scales, jnp.float32
-    )
+        peaks = lax.optimization_barrier(peaks).max(1, keepdims=True)
+    scales, factors = quantiser.scale(peaks)
+    codes = quantiser.codes(groups, factors[:, :, None]).astype(jnp.uint8).reshape(x.shape)
+    if pack_apart:
+        # Fused with the packing, the encoder does not vectorise in jax 0.10, whose CPU also fuses
+        # across an optimization_barrier. A branch that is always taken keeps them apart.
+        codes = lax.cond(peaks[0, 0] >= 0, _pack_nibbles, lambda codes: codes[:, ::2], codes)
+    elif quantiser.per_byte == 2:
+        codes = _pack_nibbles(codes)
+    stored = scales.astype(jnp.uint8) if quantiser.group else floats.from_bits(scales, jnp.float32)
+    return codes, stored
+
+
+def _pack_nibbles(codes: jax.Array) -> jax.Array:
+    return codes[:, 0::2] | (codes[:, 1::2] << 4)
 
 
 def _scatter(stored: jax.Array, slots: jax.Array, rows: jax.Array) -> jax.Array:
@@ -56,7 +59,7 @@ def _scatter(stored: jax.Array, slots: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _write(
-    settle: Callable[[Any], Any],
+    form: str | None,
     cache: jax.Array,
     scales: jax.Array,
     x: jax.Array,
@@ -66,24 +69,15 @@ def _write(
 ) -> tuple[jax.Array, jax.Array]:
     if is_empty(x.shape[0], *cache.shape):
         return cache, scales
-    codes, new_scales = _quantise(x, quantiser, settle)
+    codes, new_scales = _quantise(x, quantiser, pack_apart=form is not None)
     if quantiser.writes_scales:
         scales = _scatter(scales, slots, new_scales)
-    return _scatter(cache, slots, settle(codes)), scales
+    return _scatter(cache, slots, codes), scales
 
 
-def _plan_xla(device: Device, *operands: Any, **attributes: Any) -> str:
-    return "in passes" if device.platform == "cpu" else "fused"
-
-
-def _xla(form: str, *operands: Any, quantiser: Quantiser) -> Any:
-    # Fused into the scatter, the quantiser would run on one CPU thread and not be vectorised.
-    settle = lax.optimization_barrier if form == "in passes" else _as_it_is
-    return _write(settle, *operands, quantiser=quantiser)
-
-
-def _as_it_is(x: Any) -> Any:
-    return x
+def _plan_xla(device: Device, *operands: Any, quantiser: Quantiser) -> str | None:
+    apart = device.platform == "cpu" and quantiser.per_byte == 2
+    return "nibbles packed in a pass of their own" if apart else None
 
 
 def _plan_kernel(
@@ -130,8 +124,8 @@ def _run_kernel(
 WRITE = Operator(
     name="indexer_quant_cache",
     result_types=lambda cache, scales, *_, **__: (cache, scales),
-    reference=functools.partial(_write, _as_it_is),
-    xla=Backend(_plan_xla, _xla),
+    reference=functools.partial(_write, None),
+    xla=Backend(_plan_xla, _write),
     kernels={
         platform: Backend(
             functools.partial(_plan_kernel, make_tiling), functools.partial(_run_kernel, write_rows)
