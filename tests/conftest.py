@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -7,6 +8,8 @@ from jax_ascend_ops.harness.check import races_raise
 from jax_ascend_ops.pallas import compat
 
 jax.config.update("jax_num_cpu_devices", 4)
+# Tracing makes many small objects, and by default the collector keeps walking all of JAX's caches.
+gc.set_threshold(200_000, 50, 50)
 
 
 def pytest_sessionstart():

@@ -339,6 +339,7 @@ def _upstream_array(rng, described):
 
 
 @pytest.mark.parametrize("case", upstream_cases("embedding_bag_cases.json"))
+@pytest.mark.thorough
 def test_upstream_case(case):
     rng = np.random.default_rng(0)
     weight, indices, offsets, scales = (

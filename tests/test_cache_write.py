@@ -309,13 +309,14 @@ def run_upstream_vector(case, implementation):
 
 
 @pytest.mark.parametrize("case", upstream_cases("indexer_quant_cache.json"))
+@pytest.mark.thorough
 def test_upstream_vector(case):
     run_upstream_vector(case, None)
 
 
 def vectors_for_kernels():
     """Each takes seconds to interpret, so CI runs the hardest of every format."""
-    hardest = "subnormal|wide|bad_slots|8192|_f16_(raw_|pow2_)?edges|m0_e5m2_bf16_nonfinite"
+    hardest = "subnormal|wide|8192|m1_e4m3_bad_slots|e1m2_f16_edges|m0_e5m2_bf16_nonfinite"
     for case in upstream_cases("indexer_quant_cache.json"):
         mark = pytest.mark.thorough if re.search(hardest, case.id or "") else pytest.mark.exhaustive
         yield pytest.param(*case.values, id=case.id, marks=[*case.marks, mark])

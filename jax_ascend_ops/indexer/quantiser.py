@@ -141,11 +141,16 @@ class Quantiser:
     def _as_upstream_reads_float16(self, size: jax.Array) -> jax.Array:
         """Upstream passes float16 through bfloat16 with a sticky bit; that alters subnormals."""
         is_subnormal = size < floats.bits_of(2.0**-14, np.float32)
-        steps = (as_float(jnp.where(is_subnormal, size, 0)) * 2.0**24).astype(jnp.int32)
+        steps = _as_integer(as_float(size) * 2.0**24 + 2.0**23) - 2**23
         low = steps & (0xFF if self.element_format == "e2m1" else 0x7F)
         steps = jnp.where((low > 0) & (low < 8), steps | 8, steps)
         cut = floats.to_bits(steps.astype(jnp.float32) * 2.0**-24) & -(2**16)
         return jnp.where(is_subnormal, cut, size)
+
+
+def _as_integer(x: jax.Array) -> jax.Array:
+    """For x in [2^23, 2^24]. Mosaic GPU's own conversion does not compile for a T4."""
+    return floats.to_bits(x) - (149 << 23)
 
 
 def _ceil_exponent(x: jax.Array) -> jax.Array:
@@ -156,7 +161,7 @@ def _reciprocal(bits: jax.Array) -> jax.Array:
     """The bits of 1 / x, correctly rounded, for 0 <= x < 2^126; those of 1 where it overflows."""
     normal = jnp.where(bits < 2**23, floats.to_bits(bits.astype(jnp.float32)) - (149 << 23), bits)
     mantissa = (normal & _MANTISSA) | 2**23
-    quotient = (np.float32(2.0**47) / mantissa.astype(jnp.float32)).astype(jnp.int32)
+    quotient = _as_integer(np.float32(2.0**47) / mantissa.astype(jnp.float32))
     for _ in range(4):  # the hardware's division may be a few units off
         excess = 2 * quotient * mantissa  # wraps to twice the distance from 2^47, which is small
         quotient += (excess < -mantissa).astype(jnp.int32) - (excess > mantissa).astype(jnp.int32)

@@ -37,6 +37,8 @@ class Target:
         mesh = jax.sharding.Mesh([self._device], ("x",))
         sharding = jax.NamedSharding(mesh, jax.P())
         operands = jax.tree.map(lambda x: x.update(sharding=sharding), operands)
+        for stale in self._dump_folder.glob("*.ptx"):
+            stale.unlink()
         # Without the default device Mosaic GPU would assume Hopper.
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.default_device(self._device):
             program = jax.jit(function, donate_argnums=range(donated)).lower(*operands).compile()
@@ -44,7 +46,6 @@ class Target:
         for path in self._dump_folder.glob("*.ptx"):
             ptx.append(path.read_text())
             reports += self._assemble(path)
-            path.unlink()
         return Compiled(
             program.as_text(),
             program.memory_analysis().temp_size_in_bytes,
