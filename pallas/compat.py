@@ -41,3 +41,11 @@ def tpu_interpreter(interpret: bool) -> Any:
 def reset_interpreter() -> None:
     """Makes the TPU interpreter usable again after a kernel has raised in it."""
     pltpu.reset_tpu_interpret_mode_state()
+
+
+def store_row(ref: Any, row: jax.Array) -> None:
+    """Stores to a GPU's global memory. jax 0.12 refuses under 4 bytes a thread unless told so."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, row, optimized=False)
+    else:
+        ref[...] = row

@@ -169,6 +169,7 @@ def fresh():
 
 
 BYTES = np.zeros((2, 4, 1, 64), np.uint8)
+FOREIGN_KERNEL = "pallas_gpu" if jax.default_backend() == "tpu" else "pallas_tpu"
 BAD = [
     ({"quant_mode": 4}, ValueError, r"quant_mode 4 \(hifloat4\) is not supported"),
     ({"quant_mode": "hifloat4"}, ValueError, "hifloat4. is not supported"),
@@ -192,11 +193,7 @@ BAD = [
     ({"slot_mapping": [0, 2**32]}, ValueError, "slot 4294967296, past the end"),
     ({"slot_mapping": [3, 3]}, ValueError, "slot 3 more than once"),
     ({"implementation": "cuda"}, ValueError, "implementation must be"),
-    (
-        {"x": np.ones((0, 64)), "slot_mapping": [], "implementation": "interpret_tpu"},
-        jao.UnsupportedError,
-        "nothing to launch",
-    ),
+    ({"implementation": FOREIGN_KERNEL}, jao.UnsupportedError, "it needs platform"),
 ]
 
 
@@ -210,7 +207,8 @@ def test_bad_input_raises_before_anything_is_donated(change, error, message):
 
 
 def test_no_tokens_and_hugely_negative_slots_write_nothing():
-    for change in ({"x": np.ones((0, 64)), "slot_mapping": []}, {"slot_mapping": [-(2**32), -1]}):
+    no_tokens = {"x": np.ones((0, 64)), "slot_mapping": [], "implementation": "interpret_tpu"}
+    for change in (no_tokens, {"slot_mapping": [-(2**32), -1]}):
         written = jao.indexer_quant_cache(**(fresh() | change))
         assert_matches(written, (fresh()["cache"], fresh()["cache_scale"]))
 

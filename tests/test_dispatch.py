@@ -221,3 +221,32 @@ def test_the_cache_kernels_lower_under_shard_map(device, platform, kernel, custo
     write = jax.shard_map(jao.IndexerCache.write, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
     cache = jax.eval_shape(lambda: jao.IndexerCache.empty(16, 64, 128))
     assert custom_call in lowered(write, platform, cache, spec((8, 128)), spec((8,), jnp.int32))
+
+
+def _cache(width, **options):
+    cache = jax.eval_shape(lambda: jao.IndexerCache.empty(16, 64, width, **options))
+    return cache, spec((40, width), jnp.bfloat16), spec((40,), jnp.int32)
+
+
+@each_kernel_target
+@pytest.mark.parametrize(
+    ("function", "operands"),
+    [
+        (functools.partial(jao.embedding_bag_with_aux, mode="max"), (spec((9, 384)), BAG[1])),
+        (jao.embedding_bag, (spec((9, 64), jnp.bfloat16), BAG[1])),
+        (jao.tensor_equal, (spec((5001,), jnp.int8),) * 2),
+        (jao.elewise.cos, (spec((301,), jnp.bfloat16),)),
+        (jao.IndexerCache.write, _cache(96, quant_mode=0)),
+        (jao.IndexerCache.write, _cache(128, quant_mode=3)),
+    ],
+)
+def test_every_register_layout_lowers_on_this_jax(
+    device, platform, kernel, custom_call, function, operands
+):
+    """The real compilers see one version of jax, and layouts are what changes between versions."""
+    function = functools.partial(function, implementation=kernel)
+    if platform == "tpu" and getattr(operands[0], "shape", ()) == (9, 64):
+        with pytest.raises(jao.UnsupportedError, match="a width of 64"):
+            lowered(function, platform, *operands)
+    else:
+        assert custom_call in lowered(function, platform, *operands)

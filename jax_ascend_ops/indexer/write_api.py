@@ -97,6 +97,8 @@ def _refuse(*_: Any) -> Any:
 
 def _write(*operands: jax.Array, quantiser: Quantiser, request: Request) -> Any:
     def write(cache: Any, scales: Any, x: Any, slots: Any) -> Any:
+        if inputs.is_empty(*slots.shape, *cache.shape):
+            return cache, scales
         stored = cache, _without_gradient(scales)
         keys, slots = _without_gradient(x).reshape(slots.size, x.shape[-1]), narrow(slots).ravel()
         written = compute(WRITE, request, *map(as_bytes, stored), keys, slots, quantiser=quantiser)

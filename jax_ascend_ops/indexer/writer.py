@@ -1,7 +1,7 @@
 """The implementations of the cache write.
 
 Operands: the cache as uint8 and its scales, both [slots, columns] or upstream's [blocks, size, 1,
-columns]; keys [T, d]; int32 slots [T], negative or past the end for a token that is skipped.
+columns]; at least one key [T, d]; int32 slots [T], outside the cache for a token that is skipped.
 """
 
 import dataclasses
@@ -16,7 +16,6 @@ from jax import lax
 
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.device import Device
-from jax_ascend_ops.core.inputs import is_empty
 from jax_ascend_ops.core.operator import Backend, Operator
 from jax_ascend_ops.indexer.quantiser import MX_GROUP, Quantiser
 from jax_ascend_ops.pallas import cache_tiling
@@ -67,8 +66,6 @@ def _write(
     *,
     quantiser: Quantiser,
 ) -> tuple[jax.Array, jax.Array]:
-    if is_empty(x.shape[0], *cache.shape):
-        return cache, scales
     codes, new_scales = _quantise(x, quantiser, pack_apart=form is not None)
     if quantiser.writes_scales:
         scales = _scatter(scales, slots, new_scales)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.pallas.arithmetic import Pooling
-from jax_ascend_ops.pallas.compat import pl, plgpu
+from jax_ascend_ops.pallas.compat import pl, plgpu, store_row
 from jax_ascend_ops.pallas.gpu.common import launch, row_layout
 from jax_ascend_ops.pallas.tiling import GpuBagTiling
 
@@ -77,7 +77,7 @@ def pool_bags(
         steps = lax.div(stop - start + depth - 1, depth)
         state = lax.fori_loop(np.int32(0), steps, add_rows, empty)
         for out_ref, result in zip(out_refs, pooling.finish(state), strict=True):
-            out_ref[bag, columns] = result.astype(out_ref.dtype)
+            store_row(out_ref.at[bag, columns], result.astype(out_ref.dtype))
 
     out_type = [jax.ShapeDtypeStruct((bags, width), dtype) for dtype in out_dtypes]
     blocks = bags * int(column_tiles)

@@ -11,7 +11,7 @@ from jax import lax
 
 from jax_ascend_ops.pallas.arithmetic import Quantising
 from jax_ascend_ops.pallas.cache_tiling import CacheTiling
-from jax_ascend_ops.pallas.compat import pl, plgpu
+from jax_ascend_ops.pallas.compat import pl, plgpu, store_row
 from jax_ascend_ops.pallas.gpu.common import launch, row_layout
 
 
@@ -86,16 +86,19 @@ def write_rows(
             @pl.when((slot >= 0) & (slot < cache.shape[0]))
             def _() -> None:
                 row = plgpu.load(
-                    codes_ref.at[token], layout=row_layout(row_bytes, 1), optimized=False
+                    codes_ref.at[token, pl.ds(0, row_bytes)],
+                    layout=row_layout(row_bytes, 1),
+                    optimized=False,
                 )
-                cache_ref[slot, pl.ds(0, row_bytes)] = row
+                store_row(cache_ref.at[slot, pl.ds(0, row_bytes)], row)
                 for number in range(len(groups)) if scales_ref is not None else ():
                     scales_ref[slot, number] = staged_scales_ref[number, token].astype(
                         scales_ref.dtype
                     )
 
     staging = [
-        plgpu.SMEM((per_block, row_bytes), jnp.uint8),
+        # An odd number of strips a row puts the rows that a warp stores into different banks.
+        plgpu.SMEM((per_block, (len(strips) | 1) * strip), jnp.uint8),
         plgpu.SMEM((len(groups), per_block), scale_word),
     ]
     kernel = launch(
