@@ -1,6 +1,6 @@
 """Ascend (CANN) operators for JAX. Only the names in `__all__` are public."""
 
-from jax_ascend_ops import elewise
+from jax_ascend_ops import elewise, fusion
 from jax_ascend_ops.bag.api import (
     embedding_bag,
     embedding_bag_sparse_grad,
@@ -10,6 +10,8 @@ from jax_ascend_ops.bag.api import (
 from jax_ascend_ops.core.errors import UnsupportedError
 from jax_ascend_ops.core.explain import explain
 from jax_ascend_ops.equality.api import tensor_equal
+from jax_ascend_ops.fusion.api import fuse
+from jax_ascend_ops.fusion.matmul import matmul
 from jax_ascend_ops.indexer.cache import IndexerCache
 from jax_ascend_ops.indexer.score_api import indexer_scores, lightning_indexer
 from jax_ascend_ops.indexer.write_api import indexer_quant_cache
@@ -23,8 +25,11 @@ __all__ = [
     "embedding_bag_with_aux",
     "embedding_renorm",
     "explain",
+    "fuse",
+    "fusion",
     "indexer_quant_cache",
     "indexer_scores",
     "lightning_indexer",
+    "matmul",
     "tensor_equal",
 ]

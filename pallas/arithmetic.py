@@ -1,6 +1,6 @@
 """The forms in which kernels are given their arithmetic."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -60,3 +60,10 @@ class Quantising(Protocol):
 
     def codes(self, x: jax.Array, factor: jax.Array) -> jax.Array:
         """Elementwise: the codes."""
+
+
+class Epilogue(Protocol):
+    """What becomes of a tile of a matrix product."""
+
+    def __call__(self, product: jax.Array, *sides: jax.Array) -> Sequence[jax.Array]:
+        """The results' tiles, from the float32 sums and the side operands, all of one shape."""

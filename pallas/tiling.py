@@ -32,6 +32,11 @@ class Tiling:
 
     copies: str | None = None
 
+    @property
+    def drawback(self) -> str | None:
+        """Why the automatic choice should pass over the kernel, or None."""
+        return self.copies
+
     def __repr__(self) -> str:
         shown = {name: value for name, value in vars(self).items() if value is not None}
         return ", ".join(f"{name}={value}" for name, value in shown.items())

@@ -16,7 +16,15 @@ from tests.support import KERNELS, assert_matches, on_cpu_only
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
-WITH_KERNELS = ("embedding_bag", "indexer_quant_cache", "tensor_equal", "sin", "cos")
+WITH_KERNELS = (
+    "embedding_bag",
+    "indexer_quant_cache",
+    "tensor_equal",
+    "fuse",
+    "matmul",
+    "sin",
+    "cos",
+)
 BATCH = 2
 
 
@@ -51,7 +59,12 @@ def test_kernel_agrees_with_the_reference(case, implementation):
         odd_table = "table" in outcome.detail and (
             table.shape[-1] % 128 or table.dtype == np.float16
         )
-        assert odd_table or "nothing to launch" in outcome.detail, outcome.detail
+        lacks_dtype = table.dtype == (np.float32 if "gpu" in implementation else np.float16)
+        assert (
+            odd_table
+            or (lacks_dtype and "float16" in outcome.detail)
+            or "nothing to launch" in outcome.detail
+        ), outcome.detail
     else:
         assert outcome.status == "passed", outcome.detail
 

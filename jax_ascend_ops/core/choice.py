@@ -92,4 +92,4 @@ def _drawback(call: Call, tiling: Any) -> str | None:
     """Why a kernel that takes the call is still not the automatic choice."""
     if call.vmaps:
         return "under this vmap it would be launched once for each element"
-    return call.operator.prefer_xla or tiling.copies
+    return call.operator.prefer_xla or tiling.drawback

@@ -15,10 +15,16 @@ class Device:
     Attributes:
         platform: JAX's lowering platform: "cpu", "cuda", "tpu", ...
         kind: JAX's `device_kind`.
+        multiprocessors: A GPU's. Where the chip is not at hand, those of an H100 SXM.
     """
 
     platform: str
     kind: str
+    multiprocessors: int = 132
+
+    @property
+    def is_hopper(self) -> bool:
+        return re.search(r"\bG?H(20|100|200|800)\b", self.kind) is not None
 
     @property
     def kernel_obstacle(self) -> str | None:
@@ -53,6 +59,10 @@ def local_device() -> Device:
     platform = device.platform
     if platform == "gpu":
         platform = "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+    if platform == "cuda":
+        return Device(
+            platform, device.device_kind, getattr(device, "core_count", Device.multiprocessors)
+        )
     return Device(platform, device.device_kind)
 
 
@@ -67,10 +77,9 @@ def named_device(name: str | None) -> Device:
 
 def lowering_device(platform: str) -> Device:
     """The chip that a program being lowered for `platform` is meant for."""
-    known = jax.sharding.get_abstract_mesh().abstract_device
+    known, local = jax.sharding.get_abstract_mesh().abstract_device, local_device()
     if known is not None and known.platform.replace("gpu", "cuda") == platform:
-        return Device(platform, known.device_kind)
-    local = local_device()
+        return local if known.device_kind == local.kind else Device(platform, known.device_kind)
     if local.platform == platform:
         return local
     return ASSUMED_DEVICES.get(platform, Device(platform, platform))

@@ -1,7 +1,7 @@
 """`explain`: what will run, and why."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -69,12 +69,7 @@ def explain(fn: Callable[..., Any], *args: Any, device: str | None = None) -> Ex
         return fn(*jax.tree.unflatten(structure, [traced.get(i, x) for i, x in enumerate(leaves)]))
 
     jaxpr = jax.make_jaxpr(of_arrays)(arrays).jaxpr
-    shardings = [getattr(array, "sharding", None) for array in arrays.values()]
-    for equation in _equations(jaxpr):
-        params = equation.params
-        shardings += [params.get("sharding"), *params.get("in_shardings", ())]
-        shardings += params.get("out_shardings", ())
-    spread = any(getattr(sharding, "num_devices", 1) > 1 for sharding in shardings)
+    spread = is_spread(jaxpr, arrays.values())
     explained = []
     for call, partitioned in _calls(jaxpr, spread):
         choice = choose(call, target, partitioned=partitioned)
@@ -84,6 +79,16 @@ def explain(fn: Callable[..., Any], *args: Any, device: str | None = None) -> Ex
             )
         )
     return Explanation(explained)
+
+
+def is_spread(jaxpr: Any, arrays: Iterable[Any]) -> bool:
+    """Whether the program's arguments, or anything that it declares, lie on several devices."""
+    shardings = [getattr(array, "sharding", None) for array in arrays]
+    for equation in _equations(jaxpr):
+        params = equation.params
+        shardings += [params.get("sharding"), *params.get("in_shardings", ())]
+        shardings += params.get("out_shardings", ())
+    return any(getattr(sharding, "num_devices", 1) > 1 for sharding in shardings)
 
 
 def _calls(jaxpr: Any, spread: bool) -> Iterator[tuple[Call, bool]]:

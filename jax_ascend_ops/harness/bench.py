@@ -53,10 +53,14 @@ def bench(suites: Iterable[Suite], rounds: int) -> dict[str, Any]:
         f"{'vs jnp':>9}{'vs torch':>10}{'compiled':>10}"
     )
     results = []
+    host_seconds: dict[str, float] = {}
     for suite in suites:
         for workload in suite.workloads:
             results.append({"operator": suite.operator, **_measure(workload, torch, rounds)})
             _print_rows(results[-1], copy_rate)
+        for name, work in suite.host_work.items():
+            host_seconds |= timing.median_seconds({name: work}, rounds)
+            print(f"{name:<42} {'python':<11}{host_seconds[name] * 1e3:>9.3f}")
     return {
         "format": FORMAT,
         "version": FORMAT_VERSION,
@@ -65,6 +69,7 @@ def bench(suites: Iterable[Suite], rounds: int) -> dict[str, Any]:
         "torch": None if torch is None else str(torch.__version__),
         "copy_bytes_per_second": copy_rate,
         "results": results,
+        "host_seconds": host_seconds,
     }
 
 

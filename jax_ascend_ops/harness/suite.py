@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -96,11 +96,16 @@ class Workload:
 
 @dataclasses.dataclass(frozen=True)
 class Suite:
-    """Everything that the harness runs for one operator."""
+    """Everything that the harness runs for one operator.
+
+    Attributes:
+        host_work: By name, work in Python that `bench` times alone, as it has no peer.
+    """
 
     operator: str
     cases: Sequence[Case]
     workloads: Sequence[Workload] = ()
+    host_work: Mapping[str, Callable[[], Any]] = dataclasses.field(default_factory=dict)
 
 
 def generator(name: str, seed: int) -> np.random.Generator:

@@ -20,8 +20,13 @@ def launch(
     name: str,
     interpret: bool,
     scratch: Any = (),
+    warpgroups: int = 1,
 ) -> Callable[..., Any]:
-    """A kernel that calls `body(block, *operand_refs, *output_refs, *scratch)` in each block."""
+    """A kernel that calls `body(block, *operand_refs, *output_refs, *scratch)` in each block.
+
+    Several warpgroups each call it, and tell themselves apart by the axis "warpgroup".
+    """
+    threads = {"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}
     return plgpu.kernel(
         lambda *refs: body(lax.axis_index("block"), *refs),
         out_type=out_type,
@@ -33,6 +38,7 @@ def launch(
         # comes out unsigned, which neither the compiler nor the interpreter reports.
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
         interpret=compat.gpu_interpreter(interpret),
+        **threads,
     )
 
 

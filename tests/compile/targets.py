@@ -24,6 +24,7 @@ class Compiled:
     ptx: list[str]
     registers: list[int]
     spilled_bytes: int
+    assembler_report: str
 
 
 class Target:
@@ -53,6 +54,7 @@ class Target:
             ptx,
             [int(n) for n in re.findall(r"Used (\d+) registers", reports)],
             sum(map(int, re.findall(r"(\d+) bytes (?:spill|stack frame)", reports))),
+            reports,
         )
 
     def _assemble(self, path):

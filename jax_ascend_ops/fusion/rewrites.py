@@ -1,0 +1,102 @@
+"""float32 functions that a kernel compiler lacks, from operations that it has."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+# A minimax fit of erfc(z)·exp(z²)/t in t = 1/(1 + z/2), to 4.4e-8 wherever erfc is not 0.
+_ERFC_TERMS = (
+    0.28208622,
+    0.28237864,
+    0.24307914,
+    0.20278572,
+    -0.026862754,
+    0.27841634,
+    -0.48750943,
+    0.28472644,
+    -0.059100397,
+)
+# Taylor series, of the function over x.
+_ERF_TERMS = [
+    2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(11)
+]
+_EXPM1_TERMS = [1 / math.factorial(n + 1) for n in range(9)]
+_ATANH_TERMS = [1 / (2 * n + 1) for n in range(8)]
+
+
+def _polynomial(x: jax.Array, terms: Sequence[float]) -> jax.Array:
+    total = terms[-1] * x + terms[-2]
+    for term in reversed(terms[:-2]):
+        total = total * x + term
+    return total
+
+
+def _reciprocal(x: jax.Array) -> jax.Array:
+    """Of a positive x, to a few ULP. A GPU's exact division calls a routine, and spills for it."""
+    root = lax.rsqrt(x)
+    return root * root
+
+
+def logistic(x: jax.Array) -> jax.Array:
+    """The error grows by about one ULP for each unit below 0, where the result is tiny."""
+    return _reciprocal(1 + jnp.exp2(x * -math.log2(math.e)))
+
+
+def erfc(x: jax.Array) -> jax.Array:
+    """Keeps its relative accuracy for large x, where 1 - erf(x) would give 0."""
+    t = _reciprocal(1 + 0.5 * jnp.abs(x))
+    tail = t * _polynomial(t, _ERFC_TERMS) * jnp.exp(-x * x)
+    return jnp.where(x < 0, 2 - tail, tail)
+
+
+def erf(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.abs(x) < 1, x * _polynomial(x * x, _ERF_TERMS), 1 - erfc(x))
+
+
+def expm1(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.abs(x) < 0.5, x * _polynomial(x, _EXPM1_TERMS), jnp.exp(x) - 1)
+
+
+def log1p(x: jax.Array) -> jax.Array:
+    """Near 0 it is 2·atanh(x / (2 + x))."""
+    ratio = x * _reciprocal(2 + x)
+    series = 2 * ratio * _polynomial(ratio * ratio, _ATANH_TERMS)
+    return jnp.where(jnp.abs(x) < 0.5, series, jnp.log(1 + x))
+
+
+def _to_even(x: jax.Array) -> jax.Array:
+    return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+
+
+def floor(x: jax.Array) -> jax.Array:
+    nearest = _to_even(x)
+    return jnp.where(nearest > x, nearest - 1, nearest)
+
+
+def ceil(x: jax.Array) -> jax.Array:
+    return negate(floor(negate(x)))
+
+
+def round_(x: jax.Array, *, rounding_method: lax.RoundingMethod) -> jax.Array:
+    nearest = _to_even(x)
+    if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
+        return nearest
+    return jnp.where(jnp.abs(x - nearest) == 0.5, x + jnp.where(x < 0, -0.5, 0.5), nearest)
+
+
+def negate(x: jax.Array) -> jax.Array:
+    """Mosaic subtracts from zero, which gives +0 for +0."""
+    return x * -1
+
+
+def sign(x: jax.Array) -> jax.Array:
+    """Keeps -0 and NaN."""
+    return jnp.where(x > 0, jnp.ones_like(x), jnp.where(x < 0, jnp.full_like(x, -1), x))
+
+
+def is_finite(x: jax.Array) -> jax.Array:
+    return jnp.abs(x) < np.inf

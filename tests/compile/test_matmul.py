@@ -1,0 +1,115 @@
+"""The matmul kernels through the real compiler. Nothing here runs."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_ascend_ops as jao
+from tests import epilogues
+from tests.support import spec
+
+BF16 = jnp.bfloat16
+
+
+@pytest.fixture
+def compile_fused(target):
+    def compile_fused(function, *operands):
+        fused = jao.fuse(function, template="UBFuse", implementation=target.kernel)
+        plan = fused.plan(*operands, device=target.name)
+        assert not plan.left_to_xla
+        program = target.compile(fused, *operands)
+        assert target.custom_call in program.text
+        return program
+
+    if target.is_gpu and target.name != "h100":
+        pytest.skip("the kernel is for Hopper")
+    return compile_fused
+
+
+def assert_lean(target, program):
+    assert program.temporary_bytes < 2**20
+    if target.is_gpu:
+        assert program.spilled_bytes == 0
+        assert "Performance Loss" not in program.assembler_report  # as when wgmma is serialised
+        assert "ignored" not in program.assembler_report  # as setmaxnreg can be
+        for instruction in ("wgmma.mma_async", "wgmma.wait_group.sync.aligned 1", "setmaxnreg.inc"):
+            assert instruction in program.ptx[0]
+        assert "cp.async.bulk.tensor" in program.ptx[0]
+        assert not re.search(r"\bst\.global", program.ptx[0])
+
+
+COMMON = {
+    "bare": lambda y, c, bias: y,
+    "(y + c) * c": lambda y, c, bias: (y + c) * c,
+    "bias, relu": lambda y, c, bias: jax.nn.relu(y + bias),
+    "bias, exact gelu": lambda y, c, bias: jax.nn.gelu(y + bias, approximate=False),
+    "bias, tanh gelu, for a gradient": lambda y, c, bias: (jax.nn.gelu(y + bias), y),
+    "swiglu": lambda y, c, bias: jax.nn.silu(y) * c,
+}
+
+
+@pytest.mark.parametrize("name", COMMON)
+def test_common_epilogue(target, compile_fused, name):
+    side, depth = (4096, 4096) if name == "bare" else (8192, 512)
+    shapes = (side, depth), (depth, side), (side, side), (side,)
+    program = compile_fused(
+        lambda a, b, *rest: COMMON[name](a @ b, *rest), *(spec(shape, BF16) for shape in shapes)
+    )
+    assert_lean(target, program)
+    assert not target.is_gpu or "m64n256k16.f32.bf16" in program.ptx[0]
+
+
+def test_batch_transposes_tails_and_every_kind_of_operand(target, compile_fused):
+    def function(a, b, row, column, scalar, mask):
+        y = jnp.where(mask, (a.mT @ b.mT + row) * column + scalar, 0)
+        return y.astype(jnp.int8), y > 0
+
+    dtype = jnp.float16 if target.is_gpu else jnp.float32
+    operands = [
+        spec((3, 1152, 2176), dtype),
+        spec((3, 1408, 1152), dtype),
+        spec((3, 1, 1408), BF16),
+    ]
+    operands += [spec((2176, 1), jnp.int8), spec(()), spec((2176, 1408), bool)]
+    assert compile_fused(function, *operands).spilled_bytes == 0
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(256, 256, 256), (5, 70, 33), (1000, 200, 1100)])
+def test_small_and_odd_sizes(target, compile_fused, m, n, k):
+    function = functools.partial(jao.matmul, relu=True)
+    compile_fused(function, spec((m, k), BF16), spec((k, n), BF16), spec((n,)))
+
+
+def test_past_2_to_the_32_elements_in_64_bit_mode(target, compile_fused, x64):
+    function = functools.partial(jao.matmul, relu=True, implementation=target.kernel)
+    operands = spec((2**16 + 8, 128), BF16), spec((128, 2**16), BF16), spec((2**16,), BF16)
+    assert_lean(target, target.compile(function, *operands))
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        BF16,
+        jnp.int8,
+        *(
+            pytest.param(each, marks=pytest.mark.exhaustive)
+            for each in (jnp.float32, jnp.float16, jnp.int32)
+        ),
+    ],
+)
+def test_every_primitive_on_the_list(target, compile_fused, dtype):
+    """A narrow dtype is widened for most ops, so it compiles their 32-bit forms too."""
+    if dtype == jnp.float16 and not target.is_gpu:
+        pytest.skip("Mosaic TPU has no float16")
+    is_float = jnp.issubdtype(dtype, jnp.floating)
+    uses = epilogues.FLOAT_USES if is_float else epilogues.INTEGER_USES
+    for group in epilogues.in_groups(epilogues.uses_of(target.kernel[-3:], uses), 14):
+
+        def function(a, b, c, group=group):
+            y = jnp.matmul(a, b, preferred_element_type=jnp.float32).astype(dtype)
+            return sum(in_jax(y, c).astype(jnp.float32) for in_jax, _ in group.values())
+
+        compile_fused(function, spec((64, 64), BF16), spec((64, 64), BF16), spec((64, 64), dtype))
