@@ -1,10 +1,12 @@
-"""Runs each notebook, and the README's example. Their own assertions do the checking."""
+"""Runs each notebook, and the manual's examples. Their own assertions do the checking."""
 
 import re
 
 import pytest
 
 from tests.support import ROOT
+
+PROMISE = r"^print\(.*\)  # (.*)$"
 
 
 @pytest.mark.slow
@@ -16,9 +18,18 @@ def test_notebook(path):
     nbclient.execute(notebook, cwd=path.parent, timeout=600)
 
 
-def test_readme_example_prints_what_it_says(capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+EXAMPLES = [
+    pytest.param(example, id=f"{page.name} {number}")
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for number, example in enumerate(
+        re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    )
+    if re.search(PROMISE, example, re.MULTILINE)
+]
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_example_prints_what_it_says(capsys, example):
     exec(example, {})
-    promised = re.findall(r"^print\(.*\)  # (.*)$", example, re.MULTILINE)
-    assert promised
+    promised = re.findall(PROMISE, example, re.MULTILINE)
     assert capsys.readouterr().out.splitlines()[: len(promised)] == promised
