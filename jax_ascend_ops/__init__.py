@@ -1,6 +1,6 @@
 """Ascend (CANN) operators for JAX. Only the names in `__all__` are public."""
 
-from jax_ascend_ops import elewise, fusion
+from jax_ascend_ops import atb, elewise, fusion
 from jax_ascend_ops.bag.api import (
     embedding_bag,
     embedding_bag_sparse_grad,
@@ -19,6 +19,7 @@ from jax_ascend_ops.indexer.write_api import indexer_quant_cache
 __all__ = [
     "IndexerCache",
     "UnsupportedError",
+    "atb",
     "elewise",
     "embedding_bag",
     "embedding_bag_sparse_grad",

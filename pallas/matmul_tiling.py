@@ -56,19 +56,6 @@ class Product:
             self.x2_batch + ((self.n, self.k) if self.transpose_x2 else (self.k, self.n)),
         )
 
-    def matrix_of(self, operand_shape: tuple[int, ...], matrix: Any) -> Any:
-        """Which of an operand's matrices, counted flat, belongs to that one of the result."""
-        extents = operand_shape[:-2]
-        if extents == self.batch:
-            return matrix
-        index: Any = 0
-        stride = 1
-        for own, full in zip(reversed(extents), reversed(self.batch), strict=True):
-            if own > 1:
-                index += jax.lax.rem(matrix, np.int32(full)) * stride
-            matrix, stride = jax.lax.div(matrix, np.int32(full)), stride * own
-        return index
-
 
 def _require_work(product: Product) -> None:
     counts = {"matrices": math.prod(product.batch), "rows": product.m, "columns": product.n}

@@ -60,7 +60,7 @@ def growing_spans(total: int, first: int, growth: int) -> tuple[tuple[int, int],
     return tuple(spans)
 
 
-def _require_32_bit(dtype: np.dtype) -> None:
+def require_32_bit(dtype: np.dtype) -> None:
     if dtype.itemsize > 4:
         raise Declined(f"it has no {dtype} arithmetic")
 
@@ -92,11 +92,14 @@ class GpuStreamTiling(Tiling):
     tail: int
 
 
-def gpu_stream(
-    size: int, dtype: np.dtype, *, tile: int, max_blocks: int, copies: str | None = None
+def gpu_search(
+    size: int, dtype: np.dtype, *, tile: int = 2048, max_blocks: int = 1024
 ) -> GpuStreamTiling:
-    """Tiles `size` elements. Fewer than one for each thread must be padded by the caller."""
-    _require_32_bit(dtype)
+    """Few enough blocks to be resident together, so that all of them stop early together.
+
+    Fewer elements than one for each thread must be padded by the caller.
+    """
+    require_32_bit(dtype)
     require_elements(size, "elements")
     size = max(size, GPU_THREADS)
     while tile > size:
@@ -108,21 +111,8 @@ def gpu_stream(
         blocks=blocks,
         loops=ceil_div(size // tile, blocks),
         tail=size % tile,
-        copies=copies,
+        copies="bool operands are copied to bytes first" if dtype == np.bool_ else None,
     )
-
-
-def gpu_map(size: int, dtype: np.dtype, *, tile: int = 2048) -> GpuStreamTiling:
-    """One tile for each block."""
-    return gpu_stream(size, dtype, tile=tile, max_blocks=size + 1)
-
-
-def gpu_search(
-    size: int, dtype: np.dtype, *, tile: int = 2048, max_blocks: int = 1024
-) -> GpuStreamTiling:
-    """Few enough blocks to be resident together, so that all of them stop early together."""
-    copies = "bool operands are copied to bytes first" if dtype == np.bool_ else None
-    return gpu_stream(size, dtype, tile=tile, max_blocks=max_blocks, copies=copies)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -146,7 +136,7 @@ class GpuBagTiling(Tiling):
 
 
 def _check_bag(table_shape: tuple[int, ...], dtype: np.dtype, positions: int, bags: int) -> None:
-    _require_32_bit(dtype)
+    require_32_bit(dtype)
     require_elements(table_shape[0], "table rows")
     require_elements(table_shape[1], "table columns")
     require_elements(positions, "indices")
@@ -199,7 +189,7 @@ class TpuStreamTiling(Tiling):
 
 def tpu_stream(shape: tuple[int, ...], dtype: np.dtype, *, tile: int = 2**17) -> TpuStreamTiling:
     """Blocks of about `tile` elements, if possible in a view that needs no new layout."""
-    _require_32_bit(dtype)
+    require_32_bit(dtype)
     size = math.prod(shape)
     require_elements(size, "elements")
     sublanes = 32 // dtype.itemsize

@@ -1,5 +1,47 @@
 """Ascend Transformer Boost's Elewise operators."""
 
-from jax_ascend_ops.elewise._api import cos, sin
+from jax_ascend_ops.elewise._api import (
+    add,
+    cast,
+    cos,
+    dequant_per_channel,
+    dynamic_quant,
+    equal,
+    greater,
+    less,
+    logical_and,
+    logical_not,
+    logical_or,
+    mul,
+    muls,
+    neg,
+    quant,
+    quant_per_channel,
+    realdiv,
+    sin,
+    sub,
+    tanh,
+)
 
-__all__ = ["cos", "sin"]
+__all__ = [
+    "add",
+    "cast",
+    "cos",
+    "dequant_per_channel",
+    "dynamic_quant",
+    "equal",
+    "greater",
+    "less",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "mul",
+    "muls",
+    "neg",
+    "quant",
+    "quant_per_channel",
+    "realdiv",
+    "sin",
+    "sub",
+    "tanh",
+]

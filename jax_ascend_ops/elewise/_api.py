@@ -1,58 +1,262 @@
-"""The public Elewise functions and their derivatives."""
+"""The public Elewise functions.
 
-import functools
+Each also takes `implementation=`: None for the best one here, or a name. "Floats" are float32,
+float16, bfloat16 and float64; "numbers" are those, int32 and int64.
+"""
+
+import math
 from typing import Any
 
 import jax
-from jax.sharding import PartitionSpec
+import numpy as np
 
-from jax_ascend_ops.core import meshes
-from jax_ascend_ops.core.dispatch import compute
-from jax_ascend_ops.core.inputs import as_float_array
-from jax_ascend_ops.core.operator import Operator, Request
-from jax_ascend_ops.elewise._operators import COS, SIN
+from jax_ascend_ops.core.floats import accumulator_dtype
+from jax_ascend_ops.core.inputs import (
+    FLOAT_DTYPES,
+    Array,
+    as_array,
+    as_flag,
+    as_integer,
+    device_dtype,
+    is_empty,
+)
+from jax_ascend_ops.elewise import _inputs
+from jax_ascend_ops.elewise._launch import launch, static_factor
+from jax_ascend_ops.elewise._table import INT8, ROWS
+
+
+def _first(name: str, x: Any) -> Array:
+    return _inputs.operand("x", x, ROWS[name].dtypes)
+
+
+def _unary(name: str, x: Any, implementation: str | None) -> jax.Array:
+    x = _first(name, x)
+    if name == "neg" and x.dtype == np.int64:
+        _inputs.require_narrowable("the result", lambda: -x, x)
+    return launch(name, implementation, x)
+
+
+def _binary(name: str, x: Any, y: Any, implementation: str | None) -> jax.Array:
+    row = ROWS[name]
+    x, y = _inputs.pair(x, y, row.dtypes)
+    row.shape(x.shape, y.shape)
+    if row.output is None and np.dtype(np.int64) in (x.dtype, y.dtype):
+        _inputs.require_narrowable("the result", lambda: row.plain(x, y), x, y)
+    return launch(name, implementation, x, y)
+
+
+def cast(x: Any, out_tensor_type: Any = None, *, implementation: str | None = None) -> jax.Array:
+    """`x` converted to another of the numbers or int8. `x` may be bool too.
+
+    Floats round to nearest even. To an integer they truncate and saturate, and NaN gives 0.
+
+    Args:
+        out_tensor_type: A dtype. By default float32 becomes float16, and anything else float32.
+    """
+    x = _first("cast", x)
+    if out_tensor_type is None:
+        out_tensor_type = np.float16 if device_dtype(x) == np.float32 else np.float32
+    dtype = _inputs.output_dtype(out_tensor_type, ROWS["cast"].dtypes)
+    return launch("cast", implementation, x, dtype=dtype)
+
+
+def muls(x: Any, var_attr: Any, *, implementation: str | None = None) -> jax.Array:
+    """x · var_attr for floats. The scalar, which may be traced, and the product are float32."""
+    x = _first("muls", x)
+    factor = _inputs.scalar("var_attr", var_attr, accumulator_dtype(device_dtype(x)))
+    return launch("muls", implementation, x, factor)
 
 
 def sin(x: Any, *, implementation: str | None = None) -> jax.Array:
-    """The sine of `x` in radians, within 4 ULP for every finite float32.
+    """The sine of floats in radians, within 4 ULP for every finite float32.
 
-    ±0 and tiny values give themselves; ±inf and NaN give NaN. Differentiable in both modes.
-
-    Args:
-        x: Any shape; float32, float16 or bfloat16 (computed in float32), or float64.
-        implementation: None for the best one here, or a name.
-
-    Returns:
-        An array of the shape and dtype of `x`.
+    ±0 and tiny values give themselves; ±inf and NaN give NaN. 16-bit floats go through float32.
     """
-    return _map(as_float_array("x", x), operator=SIN, request=Request.of(implementation))
+    return _unary("sin", x, implementation)
 
 
 def cos(x: Any, *, implementation: str | None = None) -> jax.Array:
-    """The cosine of `x` in radians, within 4 ULP for every finite float32.
+    """The cosine of floats in radians, within 4 ULP for every finite float32.
 
-    ±0 and tiny values give 1; ±inf and NaN give NaN. Arguments and result are as for `sin`.
+    ±0 and tiny values give 1; ±inf and NaN give NaN. 16-bit floats go through float32.
     """
-    return _map(as_float_array("x", x), operator=COS, request=Request.of(implementation))
+    return _unary("cos", x, implementation)
 
 
-@functools.partial(jax.jit, static_argnames=("operator", "request"))
-def _map(x: jax.Array, *, operator: Operator, request: Request) -> jax.Array:
-    function = compute if request.name == "reference" else _differentiable
-    result_spec = PartitionSpec(*meshes.spec_of(x))
-    return meshes.on_any_mesh(functools.partial(function, operator, request), result_spec, x)
+def tanh(x: Any, *, implementation: str | None = None) -> jax.Array:
+    """The hyperbolic tangent of floats. 16-bit ones are computed in float32."""
+    return _unary("tanh", x, implementation)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _differentiable(operator: Operator, request: Request, x: jax.Array) -> jax.Array:
-    return compute(operator, request, x)
+def neg(x: Any, *, implementation: str | None = None) -> jax.Array:
+    """-x, for numbers."""
+    return _unary("neg", x, implementation)
 
 
-@_differentiable.defjvp
-def _jvp(operator: Operator, request: Request, primals: Any, tangents: Any) -> Any:
-    (x,), (tangent,) = primals, tangents
-    if operator is SIN:
-        slope = _differentiable(COS, request, x)
-    else:
-        slope = -_differentiable(SIN, request, x)
-    return _differentiable(operator, request, x), slope * tangent
+def add(x: Any, y: Any, *, implementation: str | None = None) -> jax.Array:
+    """x + y, for numbers of one dtype. Shapes broadcast, and either may be a Python number."""
+    return _binary("add", x, y, implementation)
+
+
+def sub(x: Any, y: Any, *, implementation: str | None = None) -> jax.Array:
+    """x - y, for numbers of one dtype. Shapes broadcast, and either may be a Python number."""
+    return _binary("sub", x, y, implementation)
+
+
+def mul(x: Any, y: Any, *, implementation: str | None = None) -> jax.Array:
+    """x · y, for numbers of one dtype. Shapes broadcast, and either may be a Python number."""
+    return _binary("mul", x, y, implementation)
+
+
+def realdiv(x: Any, y: Any, *, implementation: str | None = None) -> jax.Array:
+    """x / y, for floats of one dtype: a true division even where y is broadcast or a constant."""
+    return _binary("realdiv", x, y, implementation)
+
+
+def less(x: Any, y: Any, *, implementation: str | None = None) -> jax.Array:
+    """x < y as int8 0 or 1, for numbers of one dtype that broadcast. Exact for subnormals too."""
+    return _binary("less", x, y, implementation)
+
+
+def greater(x: Any, y: Any, *, implementation: str | None = None) -> jax.Array:
+    """x > y as int8 0 or 1, for numbers of one dtype that broadcast. Exact for subnormals too."""
+    return _binary("greater", x, y, implementation)
+
+
+def equal(x: Any, y: Any, *, implementation: str | None = None) -> jax.Array:
+    """x == y as int8 0 or 1, for numbers of one dtype that broadcast. Exact for subnormals too."""
+    return _binary("equal", x, y, implementation)
+
+
+def logical_not(x: Any, *, implementation: str | None = None) -> jax.Array:
+    """x == 0 as int8 0 or 1, for int8 or bool."""
+    return _unary("logical_not", x, implementation)
+
+
+def logical_and(x: Any, y: Any, *, implementation: str | None = None) -> jax.Array:
+    """int8 1 where neither is 0, else 0, for int8 or bool arrays that broadcast."""
+    return _binary("logical_and", x, y, implementation)
+
+
+def logical_or(x: Any, y: Any, *, implementation: str | None = None) -> jax.Array:
+    """int8 1 where either is not 0, else 0, for int8 or bool arrays that broadcast."""
+    return _binary("logical_or", x, y, implementation)
+
+
+def quant(
+    x: Any,
+    input_scale: Any = 1.0,
+    input_offset: int = 0,
+    *,
+    min_neg_127: bool = False,
+    implementation: str | None = None,
+) -> jax.Array:
+    """int8 sat(x · input_scale + input_offset), of the shape of the floats `x`.
+
+    sat clamps to [-128, 127] and rounds with ties to even; NaN gives 0. For float16, as upstream,
+    the scale, the offset, the product and the sum are each rounded to float16.
+
+    Args:
+        input_scale: A number, which may be traced.
+        input_offset: An integer of up to 16 bits.
+        min_neg_127: Whether to clamp at -127 instead.
+    """
+    x = _first("quant", x)
+    dtype = device_dtype(x)
+    scale = _inputs.scalar("input_scale", input_scale, accumulator_dtype(dtype))
+    offset = as_integer("input_offset", input_offset)
+    if not -(2**15) <= offset < 2**15:
+        raise ValueError(f"input_offset must fit in 16 bits; got {offset}")
+    in_half = dtype == np.float16
+    offsets = [np.int32(np.float16(offset) if in_half else offset)] if offset else []
+    factor = static_factor(scale, x_dtype=dtype, divides=False)
+    options = {"divides": False, "in_half": in_half, "lowest": _lowest(min_neg_127)}
+    return launch("quant", implementation, x, factor, *offsets, **options)
+
+
+def quant_per_channel(
+    x: Any,
+    scale: Any,
+    offset: Any = None,
+    *,
+    min_neg_127: bool = False,
+    implementation: str | None = None,
+) -> jax.Array:
+    """int8 sat(x / scale + offset), of the shape of the floats `x`. sat is as for `quant`.
+
+    For 16-bit floats, as upstream, the quotient and the sum are each rounded to float16. A scale
+    of one element is applied as a product with its reciprocal, itself rounded for float16.
+
+    Args:
+        scale: Of the dtype of `x`; one element, or exactly the trailing extents of `x`.
+        offset: int8, of the shape of `scale`. None or an empty array means 0.
+        min_neg_127: Whether to clamp at -127 instead.
+    """
+    x = _first("quant_per_channel", x)
+    dtype = device_dtype(x)
+    scale = _inputs.operand("scale", scale, FLOAT_DTYPES, dtype)
+    if device_dtype(scale) != dtype:
+        raise TypeError(f"scale must have the dtype of x, {x.dtype}; got {scale.dtype}")
+    scale, *offsets = _channels("quant_per_channel", x, scale, offset)
+    divides = scale.ndim > 0
+    scale = scale if divides else static_factor(scale, x_dtype=dtype, divides=True)
+    options = {"divides": divides, "in_half": dtype.itemsize == 2, "lowest": _lowest(min_neg_127)}
+    return launch("quant_per_channel", implementation, x, scale, *offsets, **options)
+
+
+def dequant_per_channel(
+    x: Any, scale: Any, offset: Any = None, *, implementation: str | None = None
+) -> jax.Array:
+    """(x - offset) · scale, of the shape of the int8 `x` and the dtype of `scale`.
+
+    The difference is exact. A float16 result saturates at ±65504.
+
+    Args:
+        scale: Floats: one element, or exactly the trailing extents of `x`. A Python number is
+            taken as float16.
+        offset: int8, of the shape of `scale`. None or an empty array means 0.
+    """
+    x = _first("dequant_per_channel", x)
+    scale = _inputs.operand("scale", scale, FLOAT_DTYPES, np.dtype(np.float16))
+    operands, dtype = _channels("dequant_per_channel", x, scale, offset), device_dtype(scale)
+    return launch(
+        "dequant_per_channel",
+        implementation,
+        x,
+        *operands,
+        dtype=dtype,
+        in_half=dtype == np.float16,
+    )
+
+
+def dynamic_quant(
+    x: Any, *, asymmetric: bool = False, implementation: str | None = None
+) -> tuple[jax.Array, ...]:
+    """Quantises each row of the floats `x` [..., rows, width] by its own range, in float32.
+
+    Symmetric: scale = max |x| / 127, and x ≈ q · scale. Asymmetric: scale = (max - min) / 255, and
+    x ≈ (q - offset) · scale. Ties round away from zero. A row whose range is 1e-12 or less gets
+    q = 0; so does one that holds inf or NaN, and its scale is not finite.
+
+    Returns:
+        (q, scale), or with `asymmetric` (q, scale, offset). q is int8, of the shape of `x`; the
+        others are float32 [..., rows].
+    """
+    x = _first("dynamic_quant", x)
+    ROWS["dynamic_quant"].shape(x.shape)
+    return launch("dynamic_quant", implementation, x, asymmetric=as_flag("asymmetric", asymmetric))
+
+
+def _lowest(min_neg_127: Any) -> int:
+    return -127 if as_flag("min_neg_127", min_neg_127) else -128
+
+
+def _channels(name: str, x: Array, scale: Array, offset: Any) -> list[Array]:
+    """The scale, and the offset if there is one; as scalars if they have one element."""
+    arrays = [scale]
+    if offset is not None and not is_empty(*as_array("offset", offset).shape):
+        arrays.append(_inputs.operand("offset", offset, (INT8,)))
+    shapes = [each.shape for each in arrays]
+    is_single = math.prod(scale.shape) == 1
+    ROWS[name].shape(x.shape, *(shapes[:1] if is_single and shapes[-1] == () else shapes))
+    return [each.reshape(()) for each in arrays] if is_single else arrays

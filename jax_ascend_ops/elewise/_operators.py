@@ -1,87 +1,144 @@
-"""The implementations of sin and cos."""
+"""The operator of each row of the table."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jax_ascend_ops.core import floats
-from jax_ascend_ops.core.device import Device
+from jax_ascend_ops.core import casts
 from jax_ascend_ops.core.inputs import is_static
 from jax_ascend_ops.core.operator import Backend, Operator
-from jax_ascend_ops.core.reductions import any_by_rows
-from jax_ascend_ops.elewise import _trig
-from jax_ascend_ops.pallas import tiling as tilings
+from jax_ascend_ops.elewise._quantisers import DynamicQuantiser
+from jax_ascend_ops.elewise._table import ROWS, Row
+from jax_ascend_ops.pallas import map_tiling
 from jax_ascend_ops.pallas.arithmetic import Pointwise
 from jax_ascend_ops.pallas.gpu import map as gpu_map
+from jax_ascend_ops.pallas.gpu import rows as gpu_rows
 from jax_ascend_ops.pallas.tpu import map as tpu_map
+from jax_ascend_ops.pallas.tpu import rows as tpu_rows
 
 
-def _widened(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    return function(x.astype(floats.accumulator_dtype(x.dtype))).astype(x.dtype)
+def _shape(operands: Sequence[Any]) -> tuple[Any, ...]:
+    return lax.broadcast_shapes(*(operand.shape for operand in operands))
 
 
-def _sin_reference(x: jax.Array) -> jax.Array:
-    # The sine of a subnormal is itself, which not every platform's own function keeps.
-    return jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, x, _widened(jnp.sin, x))
+def _broadcast(operands: Sequence[jax.Array]) -> list[jax.Array]:
+    return [jnp.broadcast_to(operand, _shape(operands)) for operand in operands]
 
 
-def _plan_xla(device: Device, x: Any, **knobs: Any) -> str:
-    if x.dtype == jnp.float64 or device.platform not in ("cpu", "tpu"):
-        return "native"  # a GPU's own function is accurate, and fuses
-    return "polynomial" if device.platform == "cpu" else "branch-free polynomial"
-
-
-def _any_unusual(function: Pointwise, x: jax.Array) -> jax.Array:
-    """Whether any element needs the long reduction, on a CPU."""
-    if not is_static(*x.shape):
-        return function.is_unusual(x).any()
-
-    def search() -> jax.Array:
-        flat = x.reshape(-1)
-        return any_by_rows(lambda start, stop: function.is_unusual(flat[start:stop]), x.size)
-
-    if x.dtype != jnp.float32 or x.size < 2**16:
-        return search()
-    # The sum of squares costs half as much as the search, and clears most arrays by itself.
-    cleared = jnp.tensordot(x, x, x.ndim) < (_trig.HUGE / 2) ** 2
-    return lax.cond(cleared, lambda: jnp.bool_(False), search)
-
-
-def _sine_operator(
-    name: str, quarter_turns: int, reference: Callable[[jax.Array], jax.Array]
-) -> Operator:
-    function = _trig.sine(quarter_turns)
-
-    def xla(form: str, x: jax.Array) -> jax.Array:
-        if form == "native":
-            return reference(x)
-        if form == "polynomial":
-            return lax.cond(_any_unusual(function, x), function.general, function.usual, x)
-        return function.general(x)
-
-    return Operator(
-        name=name,
-        result_types=lambda x: x,
-        reference=reference,
-        xla=Backend(_plan_xla, xla),
-        kernels={
-            "cuda": Backend(
-                lambda device, x, **knobs: tilings.gpu_map(x.size, x.dtype, **knobs),
-                functools.partial(gpu_map.map_tiles, function),
-            ),
-            "tpu": Backend(
-                lambda device, x, **knobs: tilings.tpu_stream(x.shape, x.dtype, **knobs),
-                functools.partial(tpu_map.map_tiles, function),
-            ),
-        },
-        prefer_xla="XLA fuses it with its neighbours, and the kernel has not been measured faster",
-        fold_batch=lambda compute, operands, batched: compute(*operands),
+def _fold_batch(compute: Any, operands: Any, batched: Sequence[bool], **attributes: Any) -> Any:
+    """The batch axis is one more to broadcast along."""
+    rank = max(x.ndim - is_batched for x, is_batched in zip(operands, batched, strict=True))
+    return compute(
+        *(
+            jnp.expand_dims(x, range(1, 2 + rank - x.ndim)) if is_batched else x
+            for x, is_batched in zip(operands, batched, strict=True)
+        )
     )
 
 
-SIN = _sine_operator("sin", 0, _sin_reference)
-COS = _sine_operator("cos", 1, functools.partial(_widened, jnp.cos))
+def _pointwise(row: Row) -> Operator:
+    """Its attributes are the result's `dtype`, and those of the row's functions."""
+
+    def reference(*operands: jax.Array, dtype: np.dtype, **attributes: Any) -> jax.Array:
+        return row.plain(*_broadcast(operands), **attributes).astype(dtype)
+
+    def tuned(*operands: jax.Array, dtype: np.dtype, **attributes: Any) -> jax.Array:
+        assert row.tile is not None
+        return row.tile(*map(casts.widen, _broadcast(operands)), **attributes).astype(dtype)
+
+    def kernel(
+        tile: Callable[..., Any], map_tiles: Callable[..., jax.Array], lacks: Any = None
+    ) -> Backend:
+        def plan(device: Any, *operands: Any, dtype: np.dtype, **named: Any) -> Any:
+            return tile(operands, dtype, **({"tile": named["tile"]} if "tile" in named else {}))
+
+        def run(
+            tiling: Any, *operands: jax.Array, dtype: np.dtype, interpret: bool, **attributes: Any
+        ) -> Any:
+            def on_tiles(function: Callable[..., Any], stored: Any) -> Callable[..., jax.Array]:
+                return lambda *tiles: casts.cast_tile(
+                    function(*map(casts.widen, tiles), **attributes), stored
+                )
+
+            stored = np.dtype(np.float32) if dtype == lacks else dtype
+            shortcut = row.shortcut and row.shortcut._replace(
+                usual=on_tiles(row.shortcut.usual, stored)
+            )
+            function = Pointwise(on_tiles(row.tile or row.plain, stored), shortcut)
+            y = map_tiles(function, stored, tiling, *operands, interpret=interpret)
+            return y.astype(dtype).reshape(_shape(operands))
+
+        return Backend(plan, run)
+
+    return Operator(
+        name=row.name,
+        result_types=lambda *operands, dtype, **_: jax.ShapeDtypeStruct(_shape(operands), dtype),
+        reference=reference,
+        xla=row.xla or Backend.untiled(tuned if row.tile else reference),
+        kernels={
+            "cuda": kernel(map_tiling.gpu_map, gpu_map.map_tiles),
+            "tpu": kernel(map_tiling.tpu_map, tpu_map.map_tiles, lacks=np.float16),
+        },
+        prefer_xla="XLA fuses it with its neighbours, and the kernel has not been measured faster",
+        fold_batch=_fold_batch,
+    )
+
+
+def _row_types(x: Any, *, asymmetric: bool) -> tuple[jax.ShapeDtypeStruct, ...]:
+    parameter = jax.ShapeDtypeStruct(x.shape[:-1], jnp.float32)
+    return jax.ShapeDtypeStruct(x.shape, jnp.int8), *[parameter] * (1 + asymmetric)
+
+
+def _row_maximum(measure: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """XLA's CPU would first store all that it reduces, so the row is folded while it is read."""
+    width = x.shape[-1]
+    folds = 16 if is_static(width) and width >= 256 else 1
+    step = -(-width // folds)
+    starts = [min(i * step, width - step) for i in range(folds)] if folds > 1 else [0]
+    return functools.reduce(jnp.maximum, (measure(x[..., s : s + step]) for s in starts)).max(-1)
+
+
+def _quantise_rows(form: str, x: jax.Array, *, asymmetric: bool) -> tuple[jax.Array, ...]:
+    quantiser = DynamicQuantiser(asymmetric)
+    if form == "plain":
+        return quantiser.plainly(x)
+    peaks = [
+        _row_maximum(lambda piece, i=i: quantiser.measures(piece)[i], x)  # type: ignore[misc]
+        for i in range(quantiser.parameter_count)
+    ]
+    parameters, factors = quantiser.parameters(x.dtype, *peaks)
+    return quantiser.codes(x, *(factor[..., None] for factor in factors)), *parameters
+
+
+def _row_kernel(tile: Callable[..., Any], quantise_rows: Callable[..., Any]) -> Backend:
+    def run(tiling: Any, x: jax.Array, *, asymmetric: bool, interpret: bool) -> Any:
+        codes, *parameters = quantise_rows(
+            DynamicQuantiser(asymmetric), tiling, x, interpret=interpret
+        )
+        return codes.reshape(x.shape), *(each.reshape(x.shape[:-1]) for each in parameters)
+
+    return Backend(lambda device, x, asymmetric, **knobs: tile(x, **knobs), run)
+
+
+OPERATORS = {name: _pointwise(row) for name, row in ROWS.items() if name != "dynamic_quant"}
+OPERATORS["dynamic_quant"] = Operator(
+    name="dynamic_quant",
+    result_types=_row_types,
+    reference=ROWS["dynamic_quant"].plain,
+    xla=Backend(
+        lambda device, x, **_: (
+            "folded rows" if device.platform == "cpu" and x.dtype.itemsize < 8 else "plain"
+        ),
+        _quantise_rows,
+    ),
+    kernels={
+        "cuda": _row_kernel(map_tiling.gpu_rows, gpu_rows.quantise_rows),
+        "tpu": _row_kernel(map_tiling.tpu_rows, tpu_rows.quantise_rows),
+    },
+    fold_batch=_fold_batch,
+)

@@ -6,6 +6,7 @@ result is then (-1)^k·sin r, from one polynomial. Nothing relies on fused multi
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,11 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.core import floats
-from jax_ascend_ops.pallas.arithmetic import Pointwise
+from jax_ascend_ops.core.device import Device
+from jax_ascend_ops.core.inputs import is_static
+from jax_ascend_ops.core.operator import Backend
+from jax_ascend_ops.core.reductions import any_by_rows
+from jax_ascend_ops.pallas.arithmetic import Shortcut
 
 # π/2 to 68 bits, enough for the worst cancellation below HUGE. All parts but the last have 7
 # bits, so that their products with a count of up to 2^17 are exact.
@@ -49,16 +54,47 @@ _TWO_OVER_PI_WORDS = (
 # by one.
 _SINE_TERMS = (-0.16666658, 0.00833303, -0.00019806842, 2.5994661e-06)
 
+_Function = Callable[[jax.Array], jax.Array]
 Reduced = tuple[jax.Array, jax.Array]  # r, and an integer whose lowest bit is k's
 
 
-def sine(quarter_turns: int) -> Pointwise:
+def sine(quarter_turns: int) -> tuple[_Function, Shortcut]:
     """sin(x + quarter_turns·π/2), for `quarter_turns` 0 or 1, computed in float32."""
-    return Pointwise(
-        general=lambda x: _sine(x, quarter_turns, _reduce_any),
+    shortcut = Shortcut(
         usual=lambda x: _sine(x, quarter_turns, _reduce_moderate),
         is_unusual=lambda x: _size_bits(x) >= _HUGE_BITS,
     )
+    return lambda x: _sine(x, quarter_turns, _reduce_any), shortcut
+
+
+def xla_path(native: _Function, general: _Function, shortcut: Shortcut) -> Backend:
+    def plan(device: Device, x: Any, **_: Any) -> str:
+        if x.dtype == jnp.float64 or device.platform not in ("cpu", "tpu"):
+            return "native"  # a GPU's own function is accurate, and fuses
+        return "polynomial" if device.platform == "cpu" else "branch-free polynomial"
+
+    def run(form: str, x: jax.Array, *, dtype: np.dtype) -> jax.Array:
+        if form == "polynomial":
+            return lax.cond(_any_unusual(shortcut, x), general, shortcut.usual, x)
+        return native(x).astype(dtype) if form == "native" else general(x)
+
+    return Backend(plan, run)
+
+
+def _any_unusual(shortcut: Shortcut, x: jax.Array) -> jax.Array:
+    """Whether any element needs the long reduction, on a CPU."""
+    if not is_static(*x.shape):
+        return shortcut.is_unusual(x).any()
+
+    def search() -> jax.Array:
+        flat = x.reshape(-1)
+        return any_by_rows(lambda start, stop: shortcut.is_unusual(flat[start:stop]), x.size)
+
+    if x.dtype != jnp.float32 or x.size < 2**16:
+        return search()
+    # The sum of squares costs half as much as the search, and clears most arrays by itself.
+    cleared = jnp.tensordot(x, x, x.ndim) < (HUGE / 2) ** 2
+    return lax.cond(cleared, lambda: jnp.bool_(False), search)
 
 
 def _size_bits(x: jax.Array) -> jax.Array:

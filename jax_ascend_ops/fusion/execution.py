@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ascend_ops.core.casts import cast_tile
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.operator import Backend, Operator
 from jax_ascend_ops.fusion import primitives
@@ -199,10 +200,10 @@ class _Kernel:
         def read(load: Node) -> jax.Array:
             if load.inputs[0].op == "Workspace":
                 return product
-            return primitives.cast_tile(tiles[_source(load)], load.dtype)
+            return cast_tile(tiles[_source(load)], load.dtype)
 
         results = _evaluate(task.graphs[0], read, self.arithmetic.apply, sums.shape)
-        return [primitives.cast_tile(tile, _in_memory(tile.dtype)) for tile in results]
+        return [cast_tile(tile, _in_memory(tile.dtype)) for tile in results]
 
 
 def _tile_for_gpu(device: Device, product: matmul_tiling.Product, **knobs: Any) -> Tiling:

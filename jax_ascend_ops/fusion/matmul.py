@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
 from jax_ascend_ops.core import meshes
 from jax_ascend_ops.core.dispatch import compute
 from jax_ascend_ops.core.inputs import as_array, as_flag, device_dtype
 from jax_ascend_ops.core.operator import Request
+from jax_ascend_ops.core.tangents import tangent_of
 from jax_ascend_ops.fusion import primitives
 from jax_ascend_ops.fusion.api import being_fused
 from jax_ascend_ops.fusion.execution import MATMUL, Work
@@ -143,10 +143,5 @@ def _differentiable(flags: _Flags, request: Request, work: Work, *operands: jax.
 @functools.partial(_differentiable.defjvp, symbolic_zeros=True)
 def _jvp(flags: _Flags, request: Request, work: Work, operands: Any, tangents: Any) -> Any:
     y = _differentiable(flags, request, work, *operands)
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-
-    def before_relu(moved: dict[int, jax.Array]) -> jax.Array:
-        return _plain((*flags[:2], False), *(moved.get(i, x) for i, x in enumerate(operands)))
-
-    _, tangent = jax.jvp(before_relu, [{i: operands[i] for i in moving}], [moving])
+    tangent = tangent_of(functools.partial(_plain, (*flags[:2], False)), operands, tangents)
     return y, jnp.where(y > 0, tangent, 0) if flags[2] else tangent

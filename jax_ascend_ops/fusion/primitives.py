@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.core import floats
+from jax_ascend_ops.core.casts import cast_tile, widen
 from jax_ascend_ops.fusion import rewrites
 from jax_ascend_ops.fusion.graph import Node
 
@@ -53,16 +54,10 @@ def _bind(op: str, *operands: jax.Array, **params: Any) -> jax.Array:
     return getattr(lax, f"{op}_p").bind(*operands, **params)
 
 
-def _widen(tile: jax.Array) -> jax.Array:
-    if tile.dtype == _BOOL:
-        return tile
-    return tile.astype(jnp.float32 if tile.dtype in FLOATS else jnp.int32)
-
-
 def _widen_by_shifting(tile: jax.Array) -> jax.Array:
     """Ahead of an `astype`, a GPU would round to bfloat16 one by one instead of in pairs."""
     if tile.dtype != jnp.bfloat16:
-        return _widen(tile)
+        return widen(tile)
     return floats.from_bits(floats.to_bits(tile).astype(jnp.int32) << 16, jnp.float32)
 
 
@@ -82,7 +77,7 @@ class TileArithmetic:
     lacking: tuple[str, ...]
     rewritten: Mapping[str, Callable[..., jax.Array]]
     narrow: tuple[str, ...] = ()
-    widen: Callable[[jax.Array], jax.Array] = _widen
+    widen: Callable[[jax.Array], jax.Array] = widen
     lacking_dtypes: tuple[np.dtype, ...] = ()
 
     @property
@@ -98,26 +93,6 @@ class TileArithmetic:
         if node.op in self.rewritten:
             return cast_tile(self.rewritten[node.op](*tiles, **params), node.dtype)
         return cast_tile(_bind(node.op, *tiles, **node.attributes), node.dtype)
-
-
-def cast_tile(tile: jax.Array, dtype: Any) -> jax.Array:
-    """`astype` as XLA defines it, through the 32-bit conversions that both compilers have."""
-    if tile.dtype == dtype:
-        return tile
-    wide = _widen(tile)
-    if dtype == _BOOL:
-        return wide != 0
-    if tile.dtype == _BOOL:
-        ones = jnp.ones(tile.shape, jnp.float32 if dtype in FLOATS else jnp.int32)
-        wide = jnp.where(tile, ones, jnp.zeros_like(ones))
-    elif dtype in FLOATS:
-        wide = wide.astype(jnp.float32)
-    elif tile.dtype in FLOATS:  # saturates, and NaN gives 0
-        limits = np.iinfo(dtype)
-        inside = jnp.clip(wide, float(limits.min), float(min(limits.max, 2**31 - 128)))
-        whole = jnp.where(wide == wide, inside, 0).astype(jnp.int32)
-        wide = jnp.where(wide > inside, jnp.full_like(whole, limits.max), whole)
-    return wide.astype(dtype)
 
 
 def _select(which: jax.Array, if_false: jax.Array, if_true: jax.Array) -> jax.Array:

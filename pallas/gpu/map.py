@@ -1,47 +1,102 @@
-"""An elementwise function of one array."""
+"""An elementwise function of arrays that broadcast."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_ascend_ops.pallas.arithmetic import Pointwise
-from jax_ascend_ops.pallas.compat import pl
-from jax_ascend_ops.pallas.gpu.common import flat_for_threads, launch, load_tile
-from jax_ascend_ops.pallas.tiling import GPU_THREADS, GpuStreamTiling
+from jax_ascend_ops.pallas.broadcasting import matrix_of, merge_axes
+from jax_ascend_ops.pallas.compat import pl, plgpu, store_row
+from jax_ascend_ops.pallas.gpu.common import launch, load_tile
+from jax_ascend_ops.pallas.gpu.tiles import for_row_tiles, spread, tile_layout
+from jax_ascend_ops.pallas.map_tiling import GpuTileTiling
+from jax_ascend_ops.pallas.tiling import GPU_THREADS, round_up
 
 
 def map_tiles(
     function: Pointwise,
-    tiling: GpuStreamTiling,
-    x: jax.Array,
-    *,
+    dtype: np.dtype,
+    tiling: GpuTileTiling,
+    *operands: jax.Array,
     interpret: bool,
 ) -> jax.Array:
-    """`function` of each element of `x`."""
-    flat = flat_for_threads(x)
-    tile = tiling.tile
+    """`function` of the operands' elements, as `dtype`, in the shape `tiling.view`."""
+    view, operand_views = merge_axes([operand.shape for operand in operands])
+    matrices, row_tiles, column_tiles = tiling.grid
+    (tile_rows, tile_columns), threads = tiling.tile, tiling.threads
 
-    def body(block: jax.Array, x_ref: Any, y_ref: Any) -> None:
-        def map_tile(start: Any, vector: int) -> None:
-            values = load_tile(x_ref, start, tile, vector)
-            y_ref[pl.ds(start, tile)] = function.usual(values)
+    def body(block: jax.Array, *refs: Any) -> None:
+        rest, column_tile = _split(block, column_tiles)
+        matrix, row_tile = _split(rest, row_tiles)
 
-            @pl.when(function.is_unusual(values).astype(jnp.int32).max() > 0)
-            def _() -> None:
-                # One element a thread, so that this rare path does not set the register count.
-                @pl.loop(np.int32(0), np.int32(tile // GPU_THREADS))
-                def _(step: jax.Array) -> None:
-                    at = start + step * GPU_THREADS
-                    piece = load_tile(x_ref, at, GPU_THREADS, 1)
-                    y_ref[pl.ds(at, GPU_THREADS)] = function.general(piece)
+        def map_tile(row: Any, column: Any, columns: int, vector: int) -> None:
+            if function.shortcut is not None and threads == (1, GPU_THREADS):
+                x_ref, y_ref = (ref.at[0, 0] for ref in refs)
+                _map_with_shortcut(function, x_ref, y_ref, column, columns, vector)
+                return
+            layout, shape = tile_layout(threads, vector), (tile_rows, columns)
+            spans, tiles = (pl.ds(row, tile_rows), pl.ds(column, columns)), []
+            for ref, own in zip(refs, operand_views, strict=False):
+                axes = tuple(a for a in (0, 1) if own[a - 2] > 1 or own[-2:] == view[-2:])
+                window = [spans[a] if a in axes else 0 for a in (0, 1)]
+                source = ref.at[(matrix_of(own, view[:-2], matrix), *window)]
+                tiles.append(_load(source, axes, shape, layout))
+            store_row(refs[-1].at[(matrix, *spans)], function.general(*tiles))
 
-        map_tile(block * tile, tiling.vector)
-        if tiling.tail:
-            # The overlap lies in the last block's own tile, so no two blocks write one element.
-            pl.when(block == tiling.blocks - 1)(lambda: map_tile(flat.size - tile, 1))
+        def map_rows(row: Any) -> None:
+            map_tile(row, column_tile * tile_columns, tile_columns, tiling.vector)
+            if left := view[-1] % tile_columns:
+                vector = math.gcd(tiling.vector, left)
+                columns = round_up(left, threads[1] * vector)
+                pl.when(column_tile == column_tiles - 1)(
+                    lambda: map_tile(row, view[-1] - columns, columns, vector)
+                )
 
-    out_type = jax.ShapeDtypeStruct(flat.shape, flat.dtype)
-    y = launch(body, out_type, blocks=tiling.blocks, name="map", interpret=interpret)(flat)
-    return y[: x.size].reshape(x.shape)
+        for_row_tiles(tiling, row_tile, map_rows)
+
+    out_type = jax.ShapeDtypeStruct((matrices, *view[-2:]), dtype)
+    kernel = launch(
+        body,
+        out_type,
+        blocks=math.prod(tiling.grid),
+        name="map",
+        interpret=interpret,
+    )
+    return kernel(
+        *(x.reshape(-1, *own[-2:]) for x, own in zip(operands, operand_views, strict=True))
+    )
+
+
+def _load(source: Any, axes: tuple[int, ...], shape: tuple[int, int], layout: Any) -> jax.Array:
+    """A tile from a source that has only these of its axes."""
+    if len(axes) == 2:
+        return plgpu.load(source, layout=layout, optimized=False)
+    if not axes:
+        return spread(source[...], axes, shape, layout)
+    line = plgpu.load(source, layout=layout.reduce(1 - axes[0]), optimized=False)
+    return spread(line, axes, shape, layout)
+
+
+def _map_with_shortcut(
+    function: Pointwise, x_ref: Any, y_ref: Any, start: Any, size: int, vector: int
+) -> None:
+    """On flat arrays, as Mosaic cannot reduce a tile of one row to a scalar."""
+    assert function.shortcut is not None
+    values = load_tile(x_ref, start, size, vector)
+    y_ref[pl.ds(start, size)] = function.shortcut.usual(values)
+
+    @pl.when(function.shortcut.is_unusual(values).astype(jnp.int32).max() > 0)
+    def _() -> None:
+        # One element a thread, so that this rare path does not set the register count.
+        @pl.loop(np.int32(0), np.int32(size // GPU_THREADS))
+        def _(step: jax.Array) -> None:
+            at = start + step * GPU_THREADS
+            y_ref[pl.ds(at, GPU_THREADS)] = function.general(load_tile(x_ref, at, GPU_THREADS, 1))
+
+
+def _split(count: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    return lax.div(count, np.int32(size)), lax.rem(count, np.int32(size))

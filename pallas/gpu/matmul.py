@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.pallas.arithmetic import Epilogue
+from jax_ascend_ops.pallas.broadcasting import matrix_of
 from jax_ascend_ops.pallas.compat import pl, plgpu
 from jax_ascend_ops.pallas.gpu.common import launch
 from jax_ascend_ops.pallas.matmul_tiling import GPU_CHUNK, GpuMatmulTiling, Product, is_matrix
@@ -87,7 +88,7 @@ def matmul(
                     ),
                 ):
                     window = (depth, span) if depth_first else (span, depth)
-                    source = ref.at[(product.matrix_of(shape, corner.matrix), *window)]
+                    source = ref.at[(matrix_of(shape, product.batch, corner.matrix), *window)]
                     plgpu.copy_gmem_to_smem(source, ring.at[stage], shared.filled.at[stage])
 
         def multiply(turn: jax.Array, sum_ref: Any) -> jax.Array:
@@ -219,7 +220,7 @@ def _fetch(
     consumer: jax.Array,
 ) -> Callable[[int], jax.Array]:
     """Starts to copy a consumer's chunks of a side. Returns what reads one that has arrived."""
-    matrix, shape = product.matrix_of(side.shape, corner.matrix), (GPU_CHUNK, GPU_CHUNK)
+    matrix, shape = matrix_of(side.shape, product.batch, corner.matrix), (GPU_CHUNK, GPU_CHUNK)
     layout = plgpu.Layout.WGMMA
     if buffer is None:
         scalar = ref[matrix]

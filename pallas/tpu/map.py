@@ -1,45 +1,88 @@
-"""An elementwise function of one array."""
+"""An elementwise function of arrays that broadcast."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_ascend_ops.pallas.arithmetic import Pointwise
-from jax_ascend_ops.pallas.compat import pl
-from jax_ascend_ops.pallas.tiling import TpuStreamTiling
-from jax_ascend_ops.pallas.tpu.common import block_spec, launch, load_block
+from jax_ascend_ops.pallas.broadcasting import Shape, matrix_of
+from jax_ascend_ops.pallas.compat import pl, pltpu
+from jax_ascend_ops.pallas.map_tiling import TpuTileTiling
+from jax_ascend_ops.pallas.tiling import TPU_LANES, ceil_div
+from jax_ascend_ops.pallas.tpu.common import broadcastable, launch, load_block, widened
 
 
 def map_tiles(
     function: Pointwise,
-    tiling: TpuStreamTiling,
-    x: jax.Array,
-    *,
+    dtype: np.dtype,
+    tiling: TpuTileTiling,
+    *operands: jax.Array,
     interpret: bool,
 ) -> jax.Array:
-    """`function` of each element of `x`.
+    """`function` of the operands' elements, as `dtype`, in the shape `tiling.view`.
 
-    float16 reaches `function` as float32.
+    `dtype` cannot be float16. Operands that are float16 or broadcast reach `function` in 32 bits.
     """
-    view = x.reshape(tiling.view).astype(jnp.float32 if x.dtype == jnp.float16 else x.dtype)
+    view, block = tiling.view, tiling.block
+    batch, rank = view[: -len(block)], len(block)
 
-    def body(x_ref: Any, y_ref: Any) -> None:
-        values = load_block(x_ref)
-        y_ref[...] = function.usual(values).reshape(y_ref.shape)
+    def body(*refs: Any) -> None:
+        *operand_refs, y_ref = refs
 
-        @pl.when(function.is_unusual(values).astype(jnp.int32).max() > 0)
-        def _() -> None:
-            y_ref[...] = function.general(load_block(x_ref)).reshape(y_ref.shape)
+        def tiles() -> list[jax.Array]:
+            shape = block if rank == 2 else (block[0] // TPU_LANES, TPU_LANES)
+            return [
+                jnp.broadcast_to(load_block(ref) if own else ref[0], shape)
+                for ref, own in zip(operand_refs, views, strict=True)
+            ]
 
-    y = launch(
+        def store(tile: jax.Array) -> None:
+            y_ref[...] = tile.reshape(y_ref.shape)
+
+        if function.shortcut is None:
+            store(function.general(*tiles()))
+        else:
+            store(function.shortcut.usual(*tiles()))
+            is_unusual = function.shortcut.is_unusual(*tiles()).astype(jnp.int32).max() > 0
+            pl.when(is_unusual)(lambda: store(function.general(*tiles())))
+
+    def blocks_of(own: Shape) -> Any:
+        if not own:
+            return pl.BlockSpec(memory_space=pltpu.SMEM)
+        follows = [extent == full for extent, full in zip(own[-rank:], view[-rank:], strict=True)]
+        shape = [size if each else 1 for size, each in zip(block, follows, strict=True)]
+
+        def index(matrix: Any, *position: Any) -> tuple[Any, ...]:
+            along = [at if each else 0 for at, each in zip(position, follows, strict=True)]
+            return (matrix_of(own, batch, matrix), *along) if batch else tuple(along)
+
+        return pl.BlockSpec((None, *shape) if batch else tuple(shape), index)
+
+    def as_operand(x: jax.Array, own: Shape) -> jax.Array:
+        if not own:
+            return widened(x).reshape(1)
+        x = x.reshape(own)
+        if own[-rank:] != view[-rank:]:
+            return broadcastable(x, view[-1])
+        return widened(x) if x.dtype == jnp.float16 else x
+
+    arrays = [
+        as_operand(x, own) for x, own in zip(operands, tiling.operand_views or (), strict=True)
+    ]
+    views = [
+        x.shape if own else () for x, own in zip(arrays, tiling.operand_views or (), strict=True)
+    ]
+    stacked = (math.prod(batch), *view[-rank:]) if batch else view
+    return launch(
         body,
-        jax.ShapeDtypeStruct(view.shape, view.dtype),
-        grid=tiling.grid,
-        in_specs=[block_spec(tiling)],
-        out_specs=block_spec(tiling),
+        jax.ShapeDtypeStruct(stacked, dtype),
+        grid=(math.prod(batch), *map(ceil_div, view[-rank:], block)),
+        in_specs=list(map(blocks_of, views)),
+        out_specs=blocks_of(view),
         parallel=True,
         name="map",
         interpret=interpret,
-    )(view)
-    return y.astype(x.dtype).reshape(x.shape)
+    )(*(x.reshape(-1, *x.shape[-2:]) if x.ndim > 2 else x for x in arrays))

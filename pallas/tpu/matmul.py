@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ascend_ops.pallas.arithmetic import Epilogue
+from jax_ascend_ops.pallas.broadcasting import matrix_of
 from jax_ascend_ops.pallas.compat import pl, pltpu
 from jax_ascend_ops.pallas.matmul_tiling import Product, TpuMatmulTiling, is_matrix
-from jax_ascend_ops.pallas.tpu.common import launch
+from jax_ascend_ops.pallas.tpu.common import broadcastable, launch
 
 _ROWS, _COLUMNS, _DEPTH = range(3)
 
@@ -85,11 +86,11 @@ def matmul(
             along = [
                 position[axis] if each else 0 for axis, each in zip(axes, follows, strict=True)
             ]
-            return (product.matrix_of(shape, matrix), *along)
+            return (matrix_of(shape, product.batch, matrix), *along)
 
         return pl.BlockSpec((None, *block), index)
 
-    sides = tuple(_loadable(side, product.n) for side in sides)
+    sides = tuple(side if is_matrix(side) else broadcastable(side, product.n) for side in sides)
     result_shape = (*product.batch, product.m, product.n)
     return launch(
         body,
@@ -123,11 +124,3 @@ def matmul(
 def _zero_from(tile: jax.Array, start: int, axis: int) -> jax.Array:
     inside = lax.broadcasted_iota(jnp.int32, tile.shape, axis) < start
     return jnp.where(inside, tile.astype(jnp.float32), 0).astype(tile.dtype)
-
-
-def _loadable(side: jax.Array, columns: int) -> jax.Array:
-    """Mosaic broadcasts only 32-bit values, and along one axis at a time."""
-    if is_matrix(side):
-        return side
-    side = side.astype(jnp.float32 if jnp.issubdtype(side.dtype, jnp.floating) else jnp.int32)
-    return jnp.broadcast_to(side, (*side.shape[:-1], columns)) if side.shape[-2] == 1 else side

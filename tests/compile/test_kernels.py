@@ -27,7 +27,7 @@ def compile_kernel(target, function, *operands, donated=0, registers=128):
 
 
 def wide_loads(program):
-    return len(re.findall(r"ld\.global\.v4\.b32", program.ptx[0]))
+    return len(re.findall(r"ld(?:\.global)?\.v4\.b32", program.ptx[0]))
 
 
 def bag(mode, *operands, implementation):

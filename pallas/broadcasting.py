@@ -1,0 +1,45 @@
+"""Operands that are broadcast, as the kernels address them."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+Shape = tuple[int, ...]
+
+
+def merge_axes(shapes: Sequence[Shape], *, keep_last: bool = False) -> tuple[Shape, list[Shape]]:
+    """The broadcast shape and each of `shapes`, in the fewest axes from two up.
+
+    Neighbouring axes become one where each operand is broadcast along both or along neither.
+    """
+    result = np.broadcast_shapes(*shapes)
+    aligned = [(1,) * (len(result) - len(shape)) + shape for shape in shapes]
+
+    def pattern(axis: int) -> tuple[bool, ...]:
+        return *(shape[axis] > 1 for shape in aligned), keep_last and axis == len(result) - 1
+
+    long_axes = [axis for axis, extent in enumerate(result) if extent > 1]
+    groups = [list(axes) for _, axes in itertools.groupby(long_axes, pattern)]
+    groups = [[]] * (2 - len(groups)) + groups
+
+    def merged(shape: Shape) -> Shape:
+        return tuple(math.prod(shape[axis] for axis in axes) for axes in groups)
+
+    return merged(result), list(map(merged, aligned))
+
+
+def matrix_of(operand: Shape, batch: Shape, matrix: Any) -> Any:
+    """Which matrix of an operand of this shape serves that one of `batch`, both counted flat."""
+    if operand[:-2] == batch:
+        return matrix
+    index: Any = 0
+    stride = 1
+    for own, full in zip(reversed(operand[:-2]), reversed(batch), strict=True):
+        if own > 1:
+            index += lax.rem(matrix, np.int32(full)) * stride
+        matrix, stride = lax.div(matrix, np.int32(full)), stride * own
+    return index
