@@ -1,5 +1,6 @@
 """Reductions written the way that XLA compiles well for a CPU."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -19,3 +20,13 @@ def any_by_rows(flags: Callable[[int, int], jax.Array], size: int) -> jax.Array:
         rows = lax.reduce_or(flags(0, whole).astype(jnp.int32).reshape(-1, _ROW), (1,))
         found |= lax.optimization_barrier(rows).max() > 0
     return found
+
+
+def max_of_rows(x: jax.Array) -> jax.Array:
+    """The maximum along the last axis, whose extent is static, of integers that are not stored."""
+    whole = x.shape[-1] - x.shape[-1] % _ROW
+    parts = [x[..., whole:]] * (whole < x.shape[-1])
+    if whole:
+        groups = x[..., :whole].reshape(*x.shape[:-1], whole // _ROW, _ROW)
+        parts.append(lax.optimization_barrier(groups.max(-1)))
+    return functools.reduce(jnp.maximum, (part.max(-1) for part in parts))

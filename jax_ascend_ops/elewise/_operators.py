@@ -1,6 +1,5 @@
 """The operator of each row of the table."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from jax import lax
 from jax_ascend_ops.core import casts
 from jax_ascend_ops.core.inputs import is_static
 from jax_ascend_ops.core.operator import Backend, Operator
+from jax_ascend_ops.core.reductions import max_of_rows
 from jax_ascend_ops.elewise._quantisers import DynamicQuantiser
 from jax_ascend_ops.elewise._table import ROWS, Row
 from jax_ascend_ops.pallas import map_tiling
@@ -94,24 +94,19 @@ def _row_types(x: Any, *, asymmetric: bool) -> tuple[jax.ShapeDtypeStruct, ...]:
     return jax.ShapeDtypeStruct(x.shape, jnp.int8), *[parameter] * (1 + asymmetric)
 
 
-def _row_maximum(measure: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """XLA's CPU would first store all that it reduces, so the row is folded while it is read."""
-    width = x.shape[-1]
-    folds = 16 if is_static(width) and width >= 256 else 1
-    step = -(-width // folds)
-    starts = [min(i * step, width - step) for i in range(folds)] if folds > 1 else [0]
-    return functools.reduce(jnp.maximum, (measure(x[..., s : s + step]) for s in starts)).max(-1)
+def _plan_rows(device: Any, x: Any, **_: Any) -> str:
+    in_integers = device.platform == "cpu" and x.dtype.itemsize == 2 and is_static(x.shape[-1])
+    return "integer maxima" if in_integers else "float maxima"
 
 
 def _quantise_rows(form: str, x: jax.Array, *, asymmetric: bool) -> tuple[jax.Array, ...]:
     quantiser = DynamicQuantiser(asymmetric)
-    if form == "plain":
-        return quantiser.plainly(x)
-    peaks = [
-        _row_maximum(lambda piece, i=i: quantiser.measures(piece)[i], x)  # type: ignore[misc]
-        for i in range(quantiser.parameter_count)
-    ]
-    parameters, factors = quantiser.parameters(x.dtype, *peaks)
+    if form == "integer maxima":  # XLA's CPU would store 16-bit rows as float32 to reduce them
+        parameters, factors = quantiser.parameters(
+            x.dtype, *map(max_of_rows, quantiser.measures(x))
+        )
+    else:
+        parameters, factors = quantiser.plain_parameters(x)
     return quantiser.codes(x, *(factor[..., None] for factor in factors)), *parameters
 
 
@@ -130,12 +125,7 @@ OPERATORS["dynamic_quant"] = Operator(
     name="dynamic_quant",
     result_types=_row_types,
     reference=ROWS["dynamic_quant"].plain,
-    xla=Backend(
-        lambda device, x, **_: (
-            "folded rows" if device.platform == "cpu" and x.dtype.itemsize < 8 else "plain"
-        ),
-        _quantise_rows,
-    ),
+    xla=Backend(_plan_rows, _quantise_rows),
     kernels={
         "cuda": _row_kernel(map_tiling.gpu_rows, gpu_rows.quantise_rows),
         "tpu": _row_kernel(map_tiling.tpu_rows, tpu_rows.quantise_rows),

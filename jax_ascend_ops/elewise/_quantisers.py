@@ -31,9 +31,9 @@ def _to_int8(v: jax.Array, lowest: int, *, ties_away: bool = False) -> jax.Array
 
 def _half_precision(v: jax.Array) -> jax.Array:
     """h(v) of a float32 in float16's normal range. Outside it, the codes come out the same."""
-    bits = floats.to_bits(v)
-    rounded = floats.from_bits((bits + 0xFFF + ((bits >> 13) & 1)) & -0x2000, jnp.float32)
-    return jnp.where(v == v, rounded, v)
+    bits = floats.to_bits(v)  # its only reader, or XLA's CPU would store a quotient in between
+    rounded = (bits + 0xFFF + ((bits >> 13) & 1)) & -0x2000
+    return floats.from_bits(jnp.where(floats.is_nan(bits, v.dtype), bits, rounded), v.dtype)
 
 
 def _half(v: jax.Array) -> jax.Array:
@@ -43,9 +43,10 @@ def _half(v: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(v) < 2.0**-14, subnormal, normal)
 
 
-def _unfused(product: jax.Array) -> jax.Array:
+def _unfused(v: jax.Array) -> jax.Array:
     """Keeps a compiler from merging a product with the sum that follows, and rounding only once."""
-    return jnp.where(product > 1e30, 1e30, product)
+    bits, infinity = floats.to_bits(v), floats.bits_of(np.inf, v.dtype)
+    return floats.from_bits(jnp.where(bits == infinity, bits - 1, bits), v.dtype)
 
 
 def static_factor(scale: jax.Array, x_dtype: np.dtype, *, divides: bool) -> jax.Array:
@@ -97,11 +98,15 @@ class DynamicQuantiser:
     def parameter_count(self) -> int:
         return 1 + self.asymmetric
 
-    def plainly(self, x: jax.Array) -> tuple[jax.Array, ...]:
+    def plain_parameters(self, x: jax.Array) -> tuple[Any, Any]:
         x = x.astype(jnp.float32)
         ends = (x.max(-1), (-x).max(-1)) if self.asymmetric else (jnp.abs(x).max(-1),)
-        parameters, (factor, *offset) = self._of_ends(*ends)
-        v = x * factor[..., None]
+        has_nan = jnp.isnan((x * x).sum(-1))  # which a maximum on XLA's CPU may drop
+        return self._of_ends(*(jnp.where(has_nan, np.nan, end) for end in ends))
+
+    def plainly(self, x: jax.Array) -> tuple[jax.Array, ...]:
+        parameters, (factor, *offset) = self.plain_parameters(x)
+        v = x.astype(jnp.float32) * factor[..., None]
         v = _unfused(v) + offset[0][..., None] if offset else v
         return jnp.clip(lax.round(v), -128, 127).astype(jnp.int8), *parameters
 

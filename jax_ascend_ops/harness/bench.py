@@ -39,7 +39,8 @@ def automatic_choice(workload: Workload, arrays: Sequence[jax.Array]) -> str:
 
 def plain_contender(workload: Workload, inputs: Any) -> timing.Contender:
     converted = [workload.for_plain(*arrays) for arrays in inputs]
-    return timing.in_turn(workload.plain_program(), converted, workload.donated)
+    program = workload.plain_program().lower(*converted[0]).compile()  # called as ours is
+    return timing.in_turn(program, converted, workload.donated)
 
 
 def bench(suites: Iterable[Suite], rounds: int) -> dict[str, Any]:

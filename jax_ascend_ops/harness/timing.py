@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -38,8 +39,9 @@ def in_turn(
 def median_seconds(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
     """Gives each contender a warm turn in every round, so that drift in the machine hits all."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
+    order = random.Random(0)  # so that none always follows the same one
     for _ in range(rounds):
-        for name, contender in contenders.items():
+        for name, contender in order.sample(list(contenders.items()), len(contenders)):
             _time_for(contender, _WARM_UP_SECONDS)
             samples[name] += _time_for(contender, _SECONDS_PER_TURN)
     return {name: statistics.median(times) for name, times in samples.items()}
