@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ascend_ops import elewise
-from jax_ascend_ops.core.inputs import as_array, is_empty, is_static
+from jax_ascend_ops.core.inputs import as_array, device_dtype, is_empty, is_static
 from jax_ascend_ops.elewise import _inputs
 from jax_ascend_ops.elewise._table import CAST_KERNELS, INT8, ROWS, TAGS, Row
 
@@ -146,7 +146,6 @@ class Kernel:
             raise TypeError(f"{self.name} takes {row.inputs} inputs; got {len(inputs)}")
         arrays = [x if _inputs.is_weak(x) or x is None else as_array("an input", x) for x in inputs]
         typed = [None if x is None or _inputs.is_weak(x) else x for x in arrays]
-        # With 64-bit mode off, an int64 kernel's inputs arrive as int32.
         if refusal := self._input_refusal(typed, narrowed=True):
             raise TypeError(f"{self.name} cannot run this: {refusal}")
         param = dataclasses.replace(self._param, **fields)
@@ -160,9 +159,11 @@ class Kernel:
         return CAST_KERNELS[self.name][1] if self.name in CAST_KERNELS else None
 
     def _input_refusal(self, inputs: Sequence[Any], *, narrowed: bool = False) -> str | None:
+        """With `narrowed`, dtypes count as JAX holds them: in 32 bits, if 64-bit mode is off."""
         row, own = self._row, self._row.kernels[self.name]
         if narrowed:
-            own = tuple(dict.fromkeys((*own, *map(jax.dtypes.canonicalize_dtype, own))))
+            inputs = [x if x is None else TensorDesc(x.shape, device_dtype(x)) for x in inputs]
+            own = tuple(map(jax.dtypes.canonicalize_dtype, own))
         wanted = [own] * (2 if row.name == "realdiv" else 1)
         if row.inputs == 3:
             matching = own if inputs[0] is None else (inputs[0].dtype,)

@@ -250,3 +250,10 @@ def test_every_register_layout_lowers_on_this_jax(
             lowered(function, platform, *operands)
     else:
         assert custom_call in lowered(function, platform, *operands)
+
+
+def test_debugging_nans():
+    with jax.debug_nans(True):
+        assert jao.elewise.sin(0.0) == 0
+        with pytest.raises(FloatingPointError, match=r"\(nan\) encountered in sin"):
+            jao.elewise.sin(np.inf)

@@ -136,6 +136,10 @@ FUSED = {
         ["add", "mul", "neg"],
     ),
     "several outputs": (lambda a, b, c: (y := a @ b, y * y, y, a), ["mul"]),
+    "a product written twice": (
+        lambda a, b, c: jnp.where(a @ b.T > 0, a @ b.T, 0),
+        ["gt select_n"],
+    ),
     "mlp": (lambda a, b, c: jax.nn.relu(a @ b) @ c + a, ["max", "add"]),
     "swiglu": (lambda a, b, c: (jax.nn.silu(a @ b) * (a @ c)) @ b, ["logistic mul", "mul", ""]),
     "stop_gradient": (lambda a, b, c: jnp.sqrt(lax.stop_gradient(abs(a @ b)).sum(0)), ["abs"]),
@@ -158,6 +162,10 @@ def test_what_is_fused(function, ops):
     fused = jao.fuse(function)
     assert list(map(" ".join, epilogues(fused.plan(A, B, C)))) == ops
     assert_matches(with_gradients(fused)(A, B, C), with_gradients(function)(A, B, C), CLOSE)
+
+
+def half(x):
+    return x.astype(jnp.bfloat16)
 
 
 def chain(y):
@@ -183,6 +191,12 @@ LEFT = [
     (lambda a, b: lax.scan(lambda x, _: (x @ b, None), a, length=2)[0], "scan", "fuse inside it"),
     (lambda a, b: dense(a, b) + 1, "add", "custom derivative around a matmul"),
     (lambda a, b: ((y := a @ b), (y * y).sum()), "mul", "saves storing it"),
+    (lambda a, b: (half(a) @ half(b)).astype(jnp.float32).clip(0).sum(), "max", "saves storing"),
+    (
+        jax.checkpoint(shared_input, policy=jax.checkpoint_policies.dots_saveable),
+        "shared_input (remat2)",
+        "its policy",
+    ),
     (lambda a, b: chain(a @ b), "add", "at most 64 steps"),
 ]
 
@@ -287,7 +301,7 @@ def test_a_gradient_does_the_matmul_once_and_stores_only_what_it_needs():
 @pytest.mark.parametrize("axes", [(0, None, None), (None, 0, None), (1, 0, 2), (None, None, 0)])
 def test_vmap_is_one_kernel(axes):
     def function(a, b, row):
-        return jnp.tanh(a @ b + row[0])
+        return jnp.where(row > 0, jnp.tanh(a @ b + row[0]), 0)
 
     shapes = [(8, 8) if axis is None else (*(8, 8)[:axis], 3, *(8, 8)[axis:]) for axis in axes]
     arrays, mapped = eighths(*shapes), jax.vmap(jao.fuse(function), axes)
@@ -311,14 +325,49 @@ def test_pytrees_closures_scalars_and_static_arguments():
         assert_matches(got["y"], expected["y"], CLOSE)
         assert got["rest"] == (None, 3)
     assert layer.__doc__ == "Documented."
-    assert layer._jitted._cache_size() == 2  # a new float is no new program
 
 
-def test_a_float_whose_value_is_needed():
+def test_python_floats_stay_python_floats():
     fused = jao.fuse(lambda a, depth: a @ a / math.sqrt(depth))
     assert_matches([fused(A, 4.0), fused(A, 16.0)], [A @ A / 2, A @ A / 4])
-    with pytest.raises(jax.errors.ConcretizationTypeError):
-        fused(A, jnp.float32(4))
+
+
+def test_no_zero_tangent_meets_an_infinite_slope():
+    def with_metric(a, b):
+        y = straight_through(a @ b)
+        return y.sum(), jnp.sqrt(y)
+
+    def with_floor(a):
+        return jnp.sqrt(jnp.floor(abs(a @ B) / 50).sum()) + a.sum()
+
+    gradient, _ = jax.grad(jao.fuse(with_metric), has_aux=True)(A, B)
+    assert_matches(gradient, (A @ B + 2) @ B.T)
+    assert jax.jvp(jao.fuse(with_floor), [A], [C])[1] == C.sum()
+
+
+def test_a_fused_layer_in_a_loop_keeps_its_kernel():
+    layer = jao.fuse(lambda x, w: jax.nn.relu(x @ w + 1))
+    network = jao.fuse(lambda x, ws: lax.scan(lambda x, w: (layer(x, w), None), x, ws)[0])
+    operands = SQUARE, spec((3, 128, 128), SQUARE.dtype)
+    assert [call.implementation for call in jao.explain(network, *operands, device="v5e")] == [
+        "pallas_tpu"
+    ]
+    assert "has its own plan" in str(network.plan(*operands))
+
+
+def test_a_differentiated_checkpoint_keeps_its_barrier():
+    step = jax.grad(
+        lambda a, b: jax.checkpoint(lambda b: jnp.tanh(jnp.tanh(a @ b) @ b))(b).sum(), 1
+    )
+    program = jax.jit(jao.fuse(step)).lower(A, B)
+    assert "optimization_barrier" in program.as_text()
+    assert_matches(program.compile()(A, B), step(A, B), CLOSE)
+
+
+def test_a_linear_function_transposes():
+    (got,) = jax.linear_transpose(jao.fuse(lambda x: B @ x + 2 * x), A)(C)
+    assert_matches(got, B.T @ C + 2 * C)
+    assert_matches(jax.linear_transpose(lambda x: jao.matmul(x, B), A)(C), (C @ B.T,))
 
 
 def test_a_method_and_a_closed_over_tracer():

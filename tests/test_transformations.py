@@ -16,14 +16,11 @@ from tests.support import KERNELS, assert_matches, on_cpu_only
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
-WITH_KERNELS = (
-    "embedding_bag",
-    "indexer_quant_cache",
-    "tensor_equal",
-    "fuse",
-    "matmul",
-    "sin",
-    "cos",
+WITHOUT_KERNELS = (
+    "embedding_bag_sparse_grad",
+    "embedding_renorm",
+    "indexer_scores",
+    "lightning_indexer",
 )
 BATCH = 2
 
@@ -38,9 +35,13 @@ def cases(keep):
 
 
 TRANSFORMED = cases(lambda suite, case: case.transformed)
-FIRST = cases(lambda suite, case: case is suite.cases[0])
+FIRST = cases(lambda suite, case: case is suite.cases[0] and case.transformed)
 FIRST_WITH_KERNELS = cases(
-    lambda suite, case: case is suite.cases[0] and suite.operator in WITH_KERNELS[:-1]
+    lambda suite, case: (
+        case is suite.cases[0]
+        and case.transformed
+        and suite.operator not in (*WITHOUT_KERNELS, "cos")
+    )
 )
 
 
@@ -51,7 +52,7 @@ def test_xla_agrees_with_the_reference(case):
 
 
 @pytest.mark.parametrize("implementation", KERNELS)
-@pytest.mark.parametrize("case", cases(lambda suite, case: suite.operator in WITH_KERNELS))
+@pytest.mark.parametrize("case", cases(lambda suite, case: suite.operator not in WITHOUT_KERNELS))
 def test_kernel_agrees_with_the_reference(case, implementation):
     outcome = check_case(case, implementation)
     if outcome.status == "declined":

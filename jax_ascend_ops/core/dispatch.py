@@ -125,20 +125,39 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
     return operator_p.bind(*primals, call=call), tangents_out
 
 
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> Any:
+    """Transposes the reference, for a call that is linear in the operands that are not known."""
+    reference = _implementation(call, Choice("reference", None, {}))
+    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+
+    def of_linear(values: dict[int, Any]) -> Any:
+        return reference(*(values.get(i, x) for i, x in enumerate(operands)))
+
+    (pulled,) = jax.linear_transpose(of_linear, linear)(list(map(ad.instantiate_zeros, cotangents)))
+    return [pulled.get(i) for i in range(len(operands))]
+
+
 @functools.partial(jax.jit, static_argnames="call")
 def _run_eagerly(*operands: jax.Array, call: Call) -> Any:
     return operator_p.bind(*operands, call=call)
 
 
 def _impl(*operands: jax.Array, call: Call) -> Any:
-    with jax.disable_jit(False):  # or the jit would come straight back here
-        return _run_eagerly(*operands, call=call)
+    # With jit disabled, or on finding a NaN to debug, the jit would come straight back here.
+    watched = {"nan": jax.debug_nans.value, "inf": jax.debug_infs.value}
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = _run_eagerly(*operands, call=call)
+    for name, is_watched in watched.items():
+        if is_watched and any(getattr(jnp, f"is{name}")(result).any() for result in results):
+            raise FloatingPointError(f"invalid value ({name}) encountered in {call}")
+    return results
 
 
 operator_p.def_impl(_impl)
 operator_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[operator_p] = _batch
 ad.primitive_jvps[operator_p] = _jvp
+ad.primitive_transposes[operator_p] = _transpose
 for _platform in (None, "cpu", "cuda", "tpu"):
     mlir.register_lowering(operator_p, functools.partial(_lower, _platform), platform=_platform)
 

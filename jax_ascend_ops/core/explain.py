@@ -84,7 +84,7 @@ def explain(fn: Callable[..., Any], *args: Any, device: str | None = None) -> Ex
 def is_spread(jaxpr: Any, arrays: Iterable[Any]) -> bool:
     """Whether the program's arguments, or anything that it declares, lie on several devices."""
     shardings = [getattr(array, "sharding", None) for array in arrays]
-    for equation in _equations(jaxpr):
+    for equation in equations_of(jaxpr):
         params = equation.params
         shardings += [params.get("sharding"), *params.get("in_shardings", ())]
         shardings += params.get("out_shardings", ())
@@ -93,7 +93,7 @@ def is_spread(jaxpr: Any, arrays: Iterable[Any]) -> bool:
 
 def _calls(jaxpr: Any, spread: bool) -> Iterator[tuple[Call, bool]]:
     """Yields each call, and whether XLA will split it over several devices."""
-    for equation in _equations(jaxpr):
+    for equation in equations_of(jaxpr):
         if equation.primitive in (operator_p, inline_mark_p):
             mesh = equation.outvars[0].aval.sharding.mesh
             unsplit = [size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes]
@@ -101,8 +101,9 @@ def _calls(jaxpr: Any, spread: bool) -> Iterator[tuple[Call, bool]]:
             yield equation.params["call"], partitioned
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def equations_of(jaxpr: Any) -> Iterator[Any]:
+    """Those of its inner jaxprs too."""
     for equation in jaxpr.eqns:
         yield equation
         for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+            yield from equations_of(inner)

@@ -33,8 +33,8 @@ def fuse(
     cannot be fused runs as it would have; `.plan(*args)` says what and why.
 
     Args:
-        fn: Any JAX function. It is jit-compiled: arrays and Python floats among the leaves of its
-            arguments are traced, and all other leaves are static, so they must be hashable.
+        fn: Any JAX function. It is jit-compiled: the arrays among the leaves of its arguments are
+            traced. All other leaves are static, so they must be hashable and must not change.
         template: None for the best one, or "UBFuse" (the epilogue runs on each tile on chip),
             "Common" (on the stored product) or "Fixpip" (regions get no epilogue).
         implementation: None for the best one here, or a name. It applies to every region.
@@ -59,11 +59,10 @@ class Fused:
     def __init__(self, fn: Callable[..., Any], template: Template | None, request: Request) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._template, self._request = fn, template, request
-        self._traced_types: tuple[type, ...] = (*_ARRAY_TYPES, float, complex)
 
         def fused(static: Any, *arrays: Any) -> Any:
-            jaxpr, structure = self._trace(static, arrays)
-            return jax.tree.unflatten(structure, _run(schedule(jaxpr, template), request, *arrays))
+            _, planned, structure = self._trace(static, arrays)
+            return jax.tree.unflatten(structure, _run(planned, request, *arrays))
 
         self._jitted = jax.jit(fused, static_argnums=0)
 
@@ -78,7 +77,7 @@ class Fused:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if being_fused.value and self._template is None and self._request.name is None:
             return self._fn(*args, **kwargs)
-        return self._split_and(self._jitted, args, kwargs)
+        return self._jitted(*_split(args, kwargs))
 
     def plan(self, *args: Any, device: str | None = None, **kwargs: Any) -> Plan:
         """How a call with these arguments runs. Nothing is computed or compiled.
@@ -91,28 +90,15 @@ class Fused:
             UnsupportedError: If a named implementation could not run a region on `device`.
         """
         target = named_device(device)
+        static, *arrays = _split(args, kwargs)
+        jaxpr, planned, _ = self._trace(static, arrays)
+        spread = is_spread(jaxpr.jaxpr, [*arrays, *jaxpr.consts])
+        return plan(planned, self._request, target, partitioned=spread)
 
-        def planned(static: Any, *arrays: Any) -> Plan:
-            jaxpr, _ = self._trace(static, arrays)
-            spread = is_spread(jaxpr.jaxpr, [*arrays, *jaxpr.consts])
-            return plan(schedule(jaxpr, self._template), self._request, target, partitioned=spread)
-
-        return self._split_and(planned, args, kwargs)
-
-    def _split_and(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """`function(static, *arrays)`. Floats turn static once `fn` is seen to need a value."""
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        traced = self._traced_types
-        fixed = tuple(None if isinstance(x, traced) else _static_key(x) for x in leaves)
-        try:
-            return function((structure, fixed), *[x for x in leaves if isinstance(x, traced)])
-        except jax.errors.JAXTypeError:
-            if traced is _ARRAY_TYPES or not any(type(x) in (float, complex) for x in leaves):
-                raise
-        self._traced_types = _ARRAY_TYPES
-        return self._split_and(function, args, kwargs)
-
-    def _trace(self, static: Any, arrays: Sequence[Any]) -> tuple[Any, Any]:
+    def _trace(
+        self, static: Any, arrays: Sequence[Any], inlining: bool = True
+    ) -> tuple[Any, Schedule, Any]:
+        """The jaxpr, its schedule, and the structure of the results."""
         structure, fixed = static
 
         def of_arrays(*arrays: Any) -> Any:
@@ -121,9 +107,19 @@ class Fused:
             args, kwargs = jax.tree.unflatten(structure, leaves)
             return self._fn(*args, **kwargs)
 
-        with being_fused(True):
+        with being_fused(inlining):
             jaxpr, results = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
-        return jaxpr, jax.tree.structure(results)
+        planned = schedule(jaxpr, self._template)
+        if inlining and planned.hides_matmuls:  # which an inner call may have to fuse by itself
+            return self._trace(static, arrays, inlining=False)
+        return jaxpr, planned, jax.tree.structure(results)
+
+
+def _split(args: Any, kwargs: Any) -> list[Any]:
+    """All that is static, and then each array."""
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    fixed = tuple(None if isinstance(x, _ARRAY_TYPES) else _static_key(x) for x in leaves)
+    return [(structure, fixed), *(x for x in leaves if isinstance(x, _ARRAY_TYPES))]
 
 
 def _static_key(leaf: Any) -> tuple[Any, ...]:
@@ -149,8 +145,6 @@ def _run(planned: Schedule, request: Request, *arrays: Any) -> list[Any]:
 
 def _call_with(call: Step, body: Callable[..., Any], operands: Sequence[Any]) -> Sequence[Any]:
     """A checkpoint or a call with a custom derivative, around a new body."""
-    params = call.equation.params
-    if call.name == "remat2":
-        options = {"policy": params["policy"], "prevent_cse": params["prevent_cse"]}
-        return jax.checkpoint(body, **options)(*operands)
-    return call.bind(operands, **{BODY_PARAMETERS[call.name]: jax.make_jaxpr(body)(*operands)})
+    traced = jax.make_jaxpr(jax.jit(body))(*operands)  # the jit keeps any constants inside
+    new_body = traced.jaxpr if call.name == "remat2" else traced
+    return call.bind(operands, **{BODY_PARAMETERS[call.name]: new_body})

@@ -16,11 +16,11 @@ from jax.extend.core import jaxprs_in_params
 from jax.sharding import PartitionSpec
 
 from jax_ascend_ops.core import meshes
+from jax_ascend_ops.core.casts import is_float
 from jax_ascend_ops.core.dispatch import compute
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.fusion import rules
 from jax_ascend_ops.fusion.execution import MATMUL
-from jax_ascend_ops.fusion.primitives import FLOATS
 from jax_ascend_ops.fusion.program import Environment, Step, Value
 from jax_ascend_ops.fusion.region import Region
 
@@ -81,17 +81,23 @@ def _push(
 
     A zero must not be made up: times an infinite slope further on, it would be NaN.
     """
+    moved = set()
+
+    def watched(value: Value, array: Any) -> Any:
+        def rule(primals: Any, tangents: Any) -> Any:  # JAX calls it only if there is a tangent
+            moved.add(value)
+            return primals[0], tangents[0]
+
+        identity = jax.custom_jvp(lambda x: x)
+        identity.defjvp(rule)
+        return identity(array)
 
     def function(moving: Sequence[Any]) -> list[Any]:
         environment = Environment(known)
         environment.write(tangents, moving)
         environment.run(steps)
-        return environment.read(outputs)
+        return [watched(value, environment[value]) for value in outputs]
 
-    moved = set(tangents)
-    for step in steps:
-        if step.name != "stop_gradient" and not moved.isdisjoint(step.inputs):
-            moved.update(value for value in step.outputs if value.aval.dtype in FLOATS)
     values, pushed = jax.jvp(function, [[known[x] for x in tangents]], [list(tangents.values())])
     return values, {value: t for value, t in zip(outputs, pushed, strict=True) if value in moved}
 
@@ -108,15 +114,40 @@ def _has_custom_vjp(equation: Any) -> bool:
     return any(map(_has_custom_vjp, inner))
 
 
-def _unfused(region: Region, *operands: Any) -> list[Any]:
-    environment = Environment(zip(region.inputs, operands, strict=True))
-    environment.run([*region.product_steps, *region.epilogue_steps])
-    return environment.read(region.outputs)
+def _forward(region: Region, request: Request, *operands: Any) -> Any:
+    """A custom_vjp's own forward rule must run to give its residuals, so nothing is fused."""
+    known = dict(zip(region.inputs, operands, strict=True))
+    moving = {
+        i: operand.value
+        for i, operand in enumerate(operands)
+        if operand.perturbed and is_float(operand.value.dtype)
+    }
+
+    def unfused(moved: dict[int, Any]) -> list[Any]:
+        environment = Environment({value: operand.value for value, operand in known.items()})
+        environment.write((region.inputs[i] for i in moved), moved.values())
+        environment.run([*region.product_steps, *region.epilogue_steps])
+        return environment.read(region.outputs)
+
+    outputs, linear = jax.linearize(unfused, moving)
+    return outputs, (linear, moving)
 
 
-# A custom_vjp has no forward mode, and its own forward rule must run to give its residuals.
+def _backward(region: Region, request: Request, residuals: Any, cotangents: Any) -> Any:
+    linear, moving = residuals
+    used = {
+        i: each
+        for i, each in enumerate(cotangents)
+        if is_float(each.dtype) and not isinstance(each, SymbolicZero)
+    }
+
+    def used_tangents(tangents: dict[int, Any]) -> dict[int, Any]:
+        return {i: tangent for i, tangent in enumerate(linear(tangents)) if i in used}
+
+    (pulled,) = jax.linear_transpose(used_tangents, moving)(used)
+    return tuple(pulled.get(i) for i in range(len(region.inputs)))
+
+
+# A custom_vjp has no forward mode, and inside a custom_jvp's rule it could not be batched.
 _with_reverse_mode = jax.custom_vjp(_fused, nondiff_argnums=(0, 1))
-_with_reverse_mode.defvjp(
-    lambda region, request, *operands: jax.vjp(functools.partial(_unfused, region), *operands),
-    lambda region, request, pull_back, cotangents: pull_back(cotangents),
-)
+_with_reverse_mode.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -109,7 +109,7 @@ def _vector_stage(task: Task, product: jax.Array, operands: Sequence[jax.Array])
 
     def read(load: Node) -> jax.Array:
         stored = product if load.inputs[0].op == "Workspace" else _loaded(load, operands)
-        return jnp.broadcast_to(stored, load.layout.repeats)
+        return jnp.broadcast_to(stored, product.shape)
 
     return _evaluate(task.graphs[0], read, primitives.apply_plain, product.shape)
 

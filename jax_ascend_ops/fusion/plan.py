@@ -122,6 +122,8 @@ def _planned(region: Region, request: Request, device: Device, partitioned: bool
     declined = {name: why for name, why in choice.declined.items() if "needs platform" not in why}
     if choice.declined and not declined and choice.implementation == "xla":
         declined["UBFuse" if len(work.tasks) > 1 else "a kernel"] = f"{device.kind} has no kernels"
+    if launch.tiles is None and launch.task.template is Template.UBFuse:
+        declined["on chip"] = "XLA stores the product, whatever the template"
     if launch.passed_over:
         declined["UBFuse"] = launch.passed_over
     saved = 0

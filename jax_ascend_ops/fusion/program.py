@@ -104,9 +104,9 @@ def flatten(
     """
     if inputs is None:
         inputs = [Value(variable.aval) for variable in getattr(jaxpr, "jaxpr", jaxpr).invars]
-    steps: list[Step] = []
+    steps: dict[Any, Step] = {}
     outputs = _inline(jaxpr, inputs, steps, every_call)
-    return Program(list(inputs), live(steps, outputs), outputs)
+    return Program(list(inputs), live(list(steps.values()), outputs), outputs)
 
 
 def live(steps: Sequence[Any], outputs: Iterable[Value]) -> list[Any]:
@@ -122,7 +122,7 @@ def live(steps: Sequence[Any], outputs: Iterable[Value]) -> list[Any]:
 
 
 def _inline(
-    closed: Any, inputs: Sequence[Value], steps: list[Step], every_call: bool
+    closed: Any, inputs: Sequence[Value], steps: dict[Any, Step], every_call: bool
 ) -> list[Value]:
     jaxpr = getattr(closed, "jaxpr", closed)
     values = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -141,10 +141,17 @@ def _inline(
         elif every_call and step.body is not None:
             results = _inline(step.body, step.inputs, steps, every_call)
         else:
-            results = step.outputs = [Value(variable.aval, step) for variable in equation.outvars]
-            steps.append(step)
+            step.outputs = [Value(variable.aval, step) for variable in equation.outvars]
+            results = steps.setdefault(_identity(step), step).outputs
         values.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def _identity(step: Step) -> Any:
+    """Equal for a product that is written twice, which XLA would compute once."""
+    if step.name not in ("dot_general", "transpose"):
+        return step
+    return step.name, *step.inputs, *step.equation.params.items()
 
 
 def _is_plain_jit(step: Step) -> bool:

@@ -2,12 +2,14 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jax.extend.core import jaxprs_in_params
 
+from jax_ascend_ops.core.explain import equations_of
 from jax_ascend_ops.fusion import rules
+from jax_ascend_ops.fusion.execution import MATMUL
 from jax_ascend_ops.fusion.partitioner import Template
 from jax_ascend_ops.fusion.program import Program, Step, Value, flatten, live
 from jax_ascend_ops.fusion.region import Member, Region
@@ -20,13 +22,15 @@ class Schedule:
     Attributes:
         items: Regions, and the steps that are left to XLA.
         inner: The schedule of each call that keeps its own derivative and holds a matmul.
-        reasons: Why a step was left, where there is more to say than `reason`'s default.
+        reasons: Why a step was left, where there is more to say than `walk`'s default.
+        hides_matmuls: Whether a step that is left, such as a loop, holds a matmul.
     """
 
     program: Program
     items: list[Step | Region]
     inner: dict[Step, "Schedule"]
     reasons: dict[Step, str]
+    hides_matmuls: bool = False
 
     def walk(self) -> Iterator[Region | tuple[Step, str]]:
         """Each region, and each other step with its reason, those of inner schedules included."""
@@ -67,11 +71,17 @@ def schedule(jaxpr: Any, template: Template | None) -> Schedule:
         if step.name == "dot_general":
             if (reason := rules.matmul_obstacle(step)) is None:
                 growing.append(region := _Growing(len(growing) + 1, step))
-        elif step.body is not None and _holds_matmul(step.body):
-            plan.inner[step] = schedule(step.body, template)
-            sealed.update(step.outputs)
-        elif any(map(_holds_matmul, jaxprs_in_params(step.equation.params))):
-            reason = f"a matmul inside {step.name} is not planned; call fuse inside it"
+        elif _holds(step, lambda equation: equation.primitive.name == "dot_general"):
+            if step.body is None:
+                reason = f"a matmul inside {step.name} is not planned; call fuse inside it"
+            elif step.equation.params.get("policy") is not None:
+                reason = "its policy must see the matmuls, to decide what is saved"
+            else:
+                plan.inner[step] = schedule(step.body, template)
+                sealed.update(step.outputs)
+            plan.hides_matmuls |= reason is not None or plan.inner[step].hides_matmuls
+        elif _holds(step, _is_planned_matmul):
+            reason = "it holds a call of fuse or matmul, which has its own plan"
         elif homes := [home[value] for value in step.inputs if value in home]:
             latest = max(homes, key=lambda each: each.number)
             if (reason := _join(latest, step, home, stage, template)) is None:
@@ -143,29 +153,51 @@ def _join(
 def _shed(
     region: _Growing, readers: dict[Value, list[Step]], results: set[Value], fused: set[Step]
 ) -> Iterator[Step]:
-    """Gives back the last steps where fusing them would add traffic, as y * y in a norm does.
+    """Gives back the steps whose fusion would add traffic, as XLA fuses them into their readers.
 
-    Those are the steps that only XLA reads, and that widen their operand or need only what is
-    stored in any case.
+    Those are last steps that only widen, or that need only what is stored in any case, as y * y in
+    a norm does; or all, if they store more than the product and nothing needs that in memory.
     """
-    values = {value for step in _steps(region) for value in step.outputs}
-    for member in reversed(list(region.members)):
-        step = member.step
-        if any(v in results or not fused.isdisjoint(readers[v]) for v in step.outputs):
-            continue
-        tiles = [value for value in step.inputs if value in values]
-        widens = step.name == "convert_element_type" and (
-            step.outputs[0].aval.dtype.itemsize > tiles[0].aval.dtype.itemsize
+
+    def must_be_stored(value: Value) -> bool:
+        return value in results or any(
+            step in fused or (step.name == "reshape" and must_be_stored(step.outputs[0]))
+            for step in readers[value]
+            if step not in own
         )
-        if widens or all(v in results or not fused.issuperset(readers[v]) for v in tiles):
-            region.members.remove(member)
-            fused.remove(step)
-            yield step
+
+    def is_stored(value: Value) -> bool:
+        return value in results or not own.issuperset(readers[value])
+
+    def give_back(member: Member) -> Step:
+        region.members.remove(member)
+        own.remove(member.step)
+        fused.remove(member.step)
+        return member.step
+
+    own = set(_steps(region))
+    values = {value for step in own for value in step.outputs}
+    for member in region.members[::-1]:
+        step, tiles = member.step, values.intersection(member.step.inputs)
+        is_last = all(own.isdisjoint(readers[value]) for value in step.outputs)
+        widens = step.name == "convert_element_type" and _width(step.outputs) > _width(tiles)
+        is_wasteful = widens or all(map(is_stored, tiles))
+        if is_last and is_wasteful and not any(map(must_be_stored, step.outputs)):
+            yield give_back(member)
+    stored = [value for step in own for value in step.outputs if is_stored(value)]
+    if _width(stored) > _width(region.dot.outputs) and not any(map(must_be_stored, stored)):
+        yield from map(give_back, region.members[::-1])
 
 
-def _holds_matmul(jaxpr: Any) -> bool:
-    return any(
-        equation.primitive.name == "dot_general"
-        or any(map(_holds_matmul, jaxprs_in_params(equation.params)))
-        for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns
-    )
+def _width(values: Iterable[Value]) -> int:
+    return sum(value.aval.dtype.itemsize for value in values)
+
+
+def _holds(step: Step, is_wanted: Callable[[Any], bool]) -> bool:
+    """Whether any equation inside the step is wanted."""
+    bodies = jaxprs_in_params(step.equation.params)
+    return any(is_wanted(equation) for body in bodies for equation in equations_of(body))
+
+
+def _is_planned_matmul(equation: Any) -> bool:
+    return getattr(equation.params.get("call"), "operator", None) is MATMUL

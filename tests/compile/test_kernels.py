@@ -130,6 +130,8 @@ def test_tensor_equal(target, shape, dtype):
         ("cos", (8192, 8192), jnp.bfloat16),
         ("sin", (4099, 384), jnp.float16),
         ("cos", (5, 8), jnp.float32),
+        ("sin", (4096, 128), jnp.bfloat16),
+        ("cos", (4096, 128), jnp.float16),
     ],
 )
 def test_sine(target, name, shape, dtype):

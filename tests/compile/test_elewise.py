@@ -1,0 +1,47 @@
+"""The Elewise kernels through the real compiler. Nothing here runs."""
+
+import functools
+
+import jax.numpy as jnp
+import pytest
+
+from jax_ascend_ops import elewise
+from tests.compile.test_kernels import MB, compile_kernel, wide_loads
+from tests.elewise_oracle import CALLS
+from tests.support import spec
+
+
+@pytest.mark.parametrize("name", [name for name in elewise.__all__ if name not in ("sin", "cos")])
+def test_every_dtype(target, name):
+    for _, dtypes, options in (call for call in CALLS if call[0] == name):
+        operands = map(spec, ((4096, 4096), (4096,), (4096,)), dtypes)
+        function = functools.partial(getattr(elewise, name), **options)
+        program, tiling = compile_kernel(target, function, *operands)
+        assert tiling.copies or program.temporary_bytes < 8 * MB
+        if target.is_gpu and tiling.vector * dtypes[0].itemsize == 16:
+            assert wide_loads(program)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((8192, 8192), (8192, 8192)),
+        ((8192, 1), (1, 8192)),
+        ((64, 1024, 1152), (64, 1, 1)),
+        ((8, 1001, 1, 70), (1001, 5, 1)),
+        ((2**26 + 5,), ()),
+        ((), ()),
+    ],
+)
+def test_broadcasts(target, shapes):
+    program, tiling = compile_kernel(
+        target, elewise.less, *(spec(each, jnp.bfloat16) for each in shapes)
+    )
+    assert tiling.copies or program.temporary_bytes < 8 * MB
+
+
+@pytest.mark.parametrize("shape", [(4099, 128), (3, 7), (77, 5001), (4096, 2**14)])
+def test_rows_of_other_widths(target, shape):
+    function = functools.partial(elewise.dynamic_quant, asymmetric=True)
+    registers = 128 if shape[1] <= 8192 else 255  # a block holds its row whole
+    compile_kernel(target, function, spec(shape, jnp.bfloat16), registers=registers)
