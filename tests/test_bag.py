@@ -85,6 +85,7 @@ def test_worked_example(implementation, mode, expected):
 @pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
 @pytest.mark.parametrize("include_last_offset", [False, True])
 @pytest.mark.parametrize("padding_idx", [None, 0, 1, -1])
+@pytest.mark.sampled(everyday=3)
 def test_padding_and_last_offset_are_independent(implementation, include_last_offset, padding_idx):
     """Upstream once read one attribute for the other, which dropped row 0 or row 1."""
     table, indices, bounds = draw([4, 0, 5], rows=3, width=128)
@@ -129,6 +130,7 @@ def test_padding_contributes_nothing_even_if_not_finite(implementation, mode):
 
 @pytest.mark.parametrize("implementation", EVERY_FORM)
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.sampled(everyday=3)
 def test_max_is_exact_for_every_order_of_special_values(implementation, dtype):
     """Ties go to the earliest, only a first NaN stays, and subnormals are not zero."""
     values = [np.nan, -np.inf, -1e-39, -0.0, 0.0, 1e-39, 2e-39, np.inf]
@@ -163,6 +165,7 @@ def test_mean_divides_and_does_not_multiply_by_a_reciprocal(implementation):
 
 @pytest.mark.parametrize("implementation", ["xla", TREE, SCATTER])
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sampled(everyday=4)
 def test_long_and_uneven_bags(implementation, mode):
     table, indices, bounds = draw([0, 513, 7, 8, 9, 0, 1025, 16, 17, 128, 129, 0], 300, 33)
     assert_like_oracle(
@@ -307,6 +310,7 @@ def test_kernels_in_64_bit_mode(implementation):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("mode", ["mean", "max"])
 @pytest.mark.parametrize("lists", [[(131072,), (4096,)], [(4096, 32)]], ids=["ragged", "2-D"])
+@pytest.mark.sampled(everyday=3)
 def test_temporaries_stay_small_at_a_real_size(dtype, mode, lists):
     bag = jax.jit(functools.partial(jao.embedding_bag, mode=mode))
     program = bag.lower(spec((500_000, 128), dtype), *(spec(x, jnp.int32) for x in lists)).compile()
@@ -340,6 +344,7 @@ def _upstream_array(rng, described):
 
 @pytest.mark.parametrize("case", upstream_cases("embedding_bag_cases.json"))
 @pytest.mark.thorough
+@pytest.mark.sampled(ci=3)
 def test_upstream_case(case):
     rng = np.random.default_rng(0)
     weight, indices, offsets, scales = (

@@ -61,6 +61,7 @@ def assert_gradients_like_oracle(cotangent, operands, options, implementation):
 
 @pytest.mark.parametrize("implementation", FORMS)
 @pytest.mark.parametrize(("mode", "dtype", "rows", "by_frequency"), SETTINGS)
+@pytest.mark.sampled(everyday=5)
 def test_dense_gradient(implementation, mode, dtype, rows, by_frequency):
     assert_gradients_like_oracle(*draw(mode, dtype, rows, by_frequency), implementation)
 
@@ -72,6 +73,7 @@ def test_gradient_behind_a_kernel(implementation):
 
 @pytest.mark.parametrize("implementation", FORMS)
 @pytest.mark.parametrize(("mode", "dtype", "rows", "by_frequency"), SETTINGS)
+@pytest.mark.sampled(everyday=5)
 def test_sparse_gradient(implementation, mode, dtype, rows, by_frequency):
     cotangent, operands, options = draw(mode, dtype, rows, by_frequency)
     touched, values = jao.embedding_bag_sparse_grad(

@@ -69,6 +69,7 @@ def test_read_and_scores_in_every_format(mode, element_format):
         (np.float16, {"compress_ratio": 4, "residual": np.int32([3, 0, 2])}),
     ],
 )
+@pytest.mark.sampled(everyday=3)
 def test_masks_and_best_positions(implementation, dtype, rule):
     (cache, keys), (q, weights) = filled(), queries(dtype)
     expected = expected_scores(q, weights, keys, **rule)

@@ -322,6 +322,7 @@ def vectors_for_kernels():
 
 @pytest.mark.parametrize("implementation", KERNELS)
 @pytest.mark.parametrize("case", list(vectors_for_kernels()))
+@pytest.mark.sampled(ci=2)
 def test_upstream_vector_on_a_kernel(case, implementation):
     width = case["x_shape"][-1]
     if width == 8192 or ("gpu" in implementation and case["quant_mode"] == 3 and width % 64):

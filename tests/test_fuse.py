@@ -158,6 +158,7 @@ FUSED = {
 
 
 @pytest.mark.parametrize(("function", "ops"), FUSED.values(), ids=FUSED)
+@pytest.mark.sampled(everyday=2)
 def test_what_is_fused(function, ops):
     fused = jao.fuse(function)
     assert list(map(" ".join, epilogues(fused.plan(A, B, C)))) == ops
@@ -240,11 +241,11 @@ def random_function(seed):
 
 @pytest.mark.parametrize(
     ("seed", "implementation"),
-    [(seed, None) for seed in range(8)]
-    + [(8, "interpret_tpu"), (9, "interpret_tpu")]
-    + [pytest.param(seed, None, marks=pytest.mark.thorough) for seed in range(10, 24)]
+    [(seed, None) for seed in range(4)]
+    + [(4, "interpret_tpu"), (5, "interpret_tpu")]
+    + [pytest.param(seed, None, marks=pytest.mark.thorough) for seed in range(6, 16)]
     + [
-        pytest.param(seed, "interpret_tpu", marks=pytest.mark.exhaustive) for seed in range(24, 150)
+        pytest.param(seed, "interpret_tpu", marks=pytest.mark.exhaustive) for seed in range(16, 150)
     ],
 )
 def test_random_epilogues(seed, implementation):

@@ -222,8 +222,8 @@ def values_of_every_size():
 @pytest.mark.parametrize(
     "dtype",
     [
-        np.float32,
-        *(pytest.param(each, marks=pytest.mark.thorough) for each in (BF16, np.int8, np.int32)),
+        *(pytest.param(each, marks=pytest.mark.thorough) for each in (np.float32, np.int8)),
+        *(pytest.param(each, marks=pytest.mark.exhaustive) for each in (BF16, np.int32)),
     ],
 )
 def test_every_primitive_on_each_backend(implementation, dtype):

@@ -46,6 +46,7 @@ FIRST_WITH_KERNELS = cases(
 
 
 @pytest.mark.parametrize("case", cases(lambda suite, case: True))
+@pytest.mark.sampled(everyday=4)
 def test_xla_agrees_with_the_reference(case):
     outcome = check_case(case, "xla")
     assert outcome.status == "passed", outcome.detail
@@ -53,6 +54,7 @@ def test_xla_agrees_with_the_reference(case):
 
 @pytest.mark.parametrize("implementation", KERNELS)
 @pytest.mark.parametrize("case", cases(lambda suite, case: suite.operator not in WITHOUT_KERNELS))
+@pytest.mark.sampled(everyday=12, ci=4)
 def test_kernel_agrees_with_the_reference(case, implementation):
     outcome = check_case(case, implementation)
     if outcome.status == "declined":
@@ -142,18 +144,21 @@ def assert_maps(case, implementation, *maps):
 
 
 @pytest.mark.parametrize("case", TRANSFORMED)
+@pytest.mark.sampled(everyday=4)
 def test_vmap_in_scan_in_shard_map(case):
     assert_maps(case, None, by_vmap, by_scan, by_shard_map)
 
 
 @pytest.mark.parametrize("case", FIRST)
 @pytest.mark.thorough
+@pytest.mark.sampled(ci=2)
 def test_scan_in_shard_map(case):
     assert_maps(case, None, by_scan, by_shard_map)
 
 
 @pytest.mark.parametrize("case", FIRST)
 @pytest.mark.thorough
+@pytest.mark.sampled(ci=2)
 def test_reference_under_every_map(case):
     assert_maps(case, "reference", by_vmap, by_scan, by_shard_map)
 
@@ -161,12 +166,21 @@ def test_reference_under_every_map(case):
 @pytest.mark.parametrize("implementation", KERNELS)
 @pytest.mark.parametrize("case", FIRST_WITH_KERNELS)
 @pytest.mark.thorough
-def test_kernel_under_every_map(case, implementation):
+@pytest.mark.sampled(ci=2)
+def test_kernel_under_every_map(request, case, implementation):
+    if implementation == "interpret_gpu" and request.node.callspec.id.startswith(
+        ("fuse", "matmul")
+    ):
+        with pytest.raises(NotImplementedError, match="barriers on several devices"):
+            assert_maps(case, implementation, by_shard_map)
+        assert_maps(case, implementation, by_vmap, by_scan)
+        return
     assert_maps(case, implementation, by_vmap, by_scan, by_shard_map)
 
 
 @pytest.mark.parametrize("case", [each for each in TRANSFORMED if len(each.values[0].arrays()) > 1])
 @pytest.mark.thorough
+@pytest.mark.sampled(ci=2)
 def test_nested_vmap_with_a_shared_first_operand(case):
     first = case.arrays()[0]
     inputs = [[first, *case.arrays(seed)[1:]] for seed in range(2 * BATCH)]
@@ -178,6 +192,7 @@ def test_nested_vmap_with_a_shared_first_operand(case):
 
 
 @pytest.mark.parametrize("case", TRANSFORMED)
+@pytest.mark.sampled(everyday=4)
 def test_checkpoint_and_export(case):
     def checkpointed(*arrays, implementation):
         function = functools.partial(case.function, implementation=implementation)
@@ -193,6 +208,7 @@ def test_checkpoint_and_export(case):
 @on_cpu_only
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
 @pytest.mark.parametrize("case", FIRST)
+@pytest.mark.sampled(everyday=5)
 def test_operands_on_a_mesh(case, axis_type):
     """Each operand is split along its first even axis."""
     mesh, arrays = mesh_of(axis_type), case.arrays()

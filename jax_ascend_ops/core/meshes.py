@@ -77,6 +77,20 @@ def spec_of(x: Any) -> tuple[Any, ...]:
     return spec + (None,) * (x.ndim - len(spec))
 
 
+def broadcast_spec(*specs: tuple[Any, ...]) -> PartitionSpec:
+    """How a result is split whose operands, aligned on the right, are split so.
+
+    Where they conflict the earlier operand wins.
+    """
+    rank = max(map(len, specs))
+    merged: list[Any] = [None] * rank
+    for spec in specs:
+        for axis, entry in enumerate(spec, rank - len(spec)):
+            if merged[axis] is None and not overlap(entry, merged):
+                merged[axis] = entry
+    return PartitionSpec(*merged)
+
+
 def on_any_mesh(function: Callable[..., Any], result_specs: Any, *operands: Any) -> Any:
     """Calls `function`, leaving explicit mesh axes to XLA inside it.
 

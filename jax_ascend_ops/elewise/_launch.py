@@ -1,7 +1,6 @@
 """Runs a row on checked operands, with its derivatives and on any mesh."""
 
 import functools
-import itertools
 from typing import Any
 
 import jax
@@ -30,11 +29,9 @@ def launch(name: str, implementation: Any, *operands: Any, **attributes: Any) ->
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _launch(name: str, request: Request, attributes: _Attributes, *operands: jax.Array) -> Any:
-    columns = itertools.zip_longest(*(meshes.spec_of(x)[::-1] for x in operands))
-    spec = [next((axes for axes in column if axes is not None), None) for column in columns][::-1]
-    specs: Any = PartitionSpec(*spec)
+    specs: Any = meshes.broadcast_spec(*map(meshes.spec_of, operands))
     if name == "dynamic_quant":
-        specs = (specs, *[PartitionSpec(*spec[:-1])] * (1 + dict(attributes)["asymmetric"]))
+        specs = (specs, *[PartitionSpec(*tuple(specs)[:-1])] * (1 + dict(attributes)["asymmetric"]))
     function = _computed if request.name == "reference" else _differentiable
 
     def on_mesh(*operands: jax.Array) -> Any:

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import PartitionSpec
 
 from jax_ascend_ops.core import meshes
 from jax_ascend_ops.core.dispatch import compute
@@ -65,7 +64,14 @@ def matmul(
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _matmul(flags: _Flags, request: Request, *operands: jax.Array) -> jax.Array:
     work = Work.of(_graph(flags, *operands), None)
-    return _differentiable(flags, request, work, *operands)
+    left, right = map(meshes.spec_of, operands[:2])
+    spec = meshes.broadcast_spec(
+        (*left[:-2], left[-1 if flags[0] else -2], None),
+        (*right[:-2], None, right[-2 if flags[1] else -1]),
+    )
+    return meshes.on_any_mesh(
+        functools.partial(_differentiable, flags, request, work), spec, *operands
+    )
 
 
 def _graph(flags: _Flags, x1: jax.Array, x2: jax.Array, *bias: jax.Array) -> Graph:
@@ -135,9 +141,7 @@ def _plain(flags: _Flags, x1: jax.Array, x2: jax.Array, *bias: jax.Array) -> jax
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _differentiable(flags: _Flags, request: Request, work: Work, *operands: jax.Array) -> jax.Array:
-    result = jax.make_jaxpr(functools.partial(_plain, flags))(*operands).out_avals[0]
-    function = functools.partial(compute, MATMUL, request, work=work)
-    return meshes.on_any_mesh(function, [PartitionSpec(*result.sharding.spec)], *operands)[0]
+    return compute(MATMUL, request, *operands, work=work)[0]
 
 
 @functools.partial(_differentiable.defjvp, symbolic_zeros=True)
