@@ -7,7 +7,6 @@ import pytest
 
 from jax_ascend_ops.harness.check import races_raise
 from jax_ascend_ops.pallas import compat
-from tests.support import needs_gpu_kernels
 
 jax.config.update("jax_num_cpu_devices", 4)
 # Programs are lowered faster without pytest's deep stack in them.
@@ -25,10 +24,10 @@ def pytest_sessionstart():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Thins out the everyday run, by the `sampled` marker. Interpreted cases are sampled anyway."""
-    seen = collections.Counter()
+    obstacle, seen = compat.version_obstacle("cuda"), collections.Counter()
     for item in items:
-        if needs_gpu_kernels.mark in item.own_markers:
-            item.add_marker("gpu_kernels")
+        if obstacle and item.get_closest_marker("gpu_kernels"):
+            item.add_marker(pytest.mark.skip(reason=obstacle))
         interpreter = next(
             (name for name in ("interpret_gpu", "interpret_tpu") if name in item.name), None
         )

@@ -17,7 +17,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 VECTORS = ROOT.parent / "shared" / "vectors"
 
 GPU_OBSTACLE = compat.version_obstacle("cuda")
-needs_gpu_kernels = pytest.mark.skipif(GPU_OBSTACLE is not None, reason=str(GPU_OBSTACLE))
+needs_gpu_kernels = pytest.mark.gpu_kernels
 on_cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about the CPU")
 
 GPU_KERNELS = [pytest.param("interpret_gpu", marks=needs_gpu_kernels)]

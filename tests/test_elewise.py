@@ -138,7 +138,7 @@ def test_every_16_bit_value(implementation, dtype):
         errors = abs(got[finite] - exact[name][finite]) / unit_in_last_place(
             exact[name][finite], dtype
         )
-        print(f"{name} {dtype} {label}: {errors.max():.4f} ULP", file=sys.stderr)
+        print(f"{name} {dtype} {label}: {errors.max():.5f} ULP", file=sys.stderr)
         assert errors.max() <= bound
     for target in (F32, I32):
         check("cast", x, out_tensor_type=target, implementation=implementation)

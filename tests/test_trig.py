@@ -105,7 +105,9 @@ def test_every_16_bit_value(name, implementation, dtype):
     with np.errstate(invalid="ignore"):
         finite = np.isfinite(x.astype(np.float32))
         assert np.isnan(y[~finite].astype(np.float32)).all()
-    assert worst_ulps(name, x[finite], y[finite]) < 0.501
+    worst = worst_ulps(name, x[finite], y[finite])
+    print(f"{name} {x.dtype} {implementation}: {worst:.5f} ULP", file=sys.stderr)
+    assert worst < 0.501
 
 
 @pytest.mark.parametrize("implementation", GPU_KERNELS)

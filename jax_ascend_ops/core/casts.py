@@ -30,9 +30,10 @@ def cast_tile(tile: jax.Array, dtype: Any) -> jax.Array:
     if tile.dtype == np.bool_:
         ones = jnp.ones(tile.shape, jnp.float32 if is_float(dtype) else jnp.int32)
         wide = jnp.where(tile, ones, jnp.zeros_like(ones))
-    elif is_float(dtype):
-        wide = wide.astype(jnp.float32)
-    elif is_float(tile.dtype):
+    elif is_float(dtype) and not is_float(tile.dtype):
+        # Without the sum, Mosaic GPU takes int8 to bfloat16 in a way that only Hopper has.
+        wide = wide.astype(jnp.float32) + 0.0
+    elif is_float(tile.dtype) and not is_float(dtype):
         wide = _truncate(wide, np.iinfo(dtype).bits)
     return wide.astype(dtype)
 
