@@ -49,3 +49,15 @@ def store_row(ref: Any, row: jax.Array) -> None:
         plgpu.store(ref, row, optimized=False)
     else:
         ref[...] = row
+
+
+def tiled_layout(tiles: Any, warp_dims: Any, lane_dims: Any) -> Any:
+    """A GPU register layout whose last axis is the vector, and whose tiles may have extents of 1.
+
+    Mosaic accepts only the canonical form, and only this flag lets it work that out.
+    """
+    loose = plgpu.Layout.TILED(
+        plgpu.Tiling(tiles), warp_dims, lane_dims, -1, _check_canonical=False
+    )
+    form = loose.to_mgpu().canonicalize()
+    return plgpu.Layout.TILED(form.tiling, form.warp_dims, form.lane_dims, form.vector_dim)

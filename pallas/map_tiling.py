@@ -111,7 +111,7 @@ class TpuTileTiling(Tiling):
 
     view: Shape
     block: Shape
-    operand_views: tuple[Shape, ...] | None = None
+    operand_views: tuple[Shape, ...]
 
 
 def tpu_map(operands: Sequence[Any], dtype: np.dtype, *, tile: int = 2**17) -> TpuTileTiling:
@@ -141,7 +141,7 @@ def tpu_map(operands: Sequence[Any], dtype: np.dtype, *, tile: int = 2**17) -> T
 def tpu_rows(x: Any, *, tile: int = 2**18) -> TpuTileTiling:
     """Blocks of whole rows, with about `tile` elements."""
     _check([x], x.dtype)
-    rows, columns = x.size // x.shape[-1], x.shape[-1]
+    rows, columns = view = x.size // x.shape[-1], x.shape[-1]
     if columns > _TPU_WIDEST_ROW:
         raise Declined(
             f"32 rows must fit in VMEM, each {_TPU_WIDEST_ROW} at most; it has {columns}"
@@ -152,4 +152,6 @@ def tpu_rows(x: Any, *, tile: int = 2**18) -> TpuTileTiling:
     elif columns % TPU_LANES or x.shape[-2] % 32:
         copies = "XLA may copy the arrays, as they are no whole tiles of 32 x 128"
     block_rows = min(rows, round_up(ceil_div(tile, round_up(columns, TPU_LANES)), 32))
-    return TpuTileTiling(view=(rows, columns), block=(block_rows, columns), copies=copies)
+    return TpuTileTiling(
+        view=view, block=(block_rows, columns), operand_views=(view,), copies=copies
+    )

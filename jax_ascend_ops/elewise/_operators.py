@@ -41,6 +41,30 @@ def _fold_batch(compute: Any, operands: Any, batched: Sequence[bool], **attribut
     )
 
 
+def _on_tiles(function: Callable[..., Any], dtype: np.dtype, attributes: Any) -> Callable[..., Any]:
+    return lambda *tiles: casts.cast_tile(function(*map(casts.widen, tiles), **attributes), dtype)
+
+
+def _map_kernel(
+    row: Row, tiling_of: Callable[..., Any], map_tiles: Callable[..., Any], *, has_float16: bool
+) -> Backend:
+    def plan(device: Any, *operands: Any, dtype: np.dtype, **attributes_and_knobs: Any) -> Any:
+        knobs = {name: value for name, value in attributes_and_knobs.items() if name == "tile"}
+        return tiling_of(operands, dtype, **knobs)
+
+    def run(
+        tiling: Any, *operands: Any, dtype: np.dtype, interpret: bool, **attributes: Any
+    ) -> Any:
+        stored = dtype if has_float16 or dtype != np.float16 else np.dtype(np.float32)
+        general, shortcut = _on_tiles(row.tile or row.plain, stored, attributes), row.shortcut
+        if shortcut is not None:
+            shortcut = shortcut._replace(usual=_on_tiles(shortcut.usual, stored, attributes))
+        y = map_tiles(Pointwise(general, shortcut), stored, tiling, *operands, interpret=interpret)
+        return y.astype(dtype).reshape(_shape(operands))
+
+    return Backend(plan, run)
+
+
 def _pointwise(row: Row) -> Operator:
     """Its attributes are the result's `dtype`, and those of the row's functions."""
 
@@ -51,38 +75,14 @@ def _pointwise(row: Row) -> Operator:
         assert row.tile is not None
         return row.tile(*map(casts.widen, _broadcast(operands)), **attributes).astype(dtype)
 
-    def kernel(
-        tile: Callable[..., Any], map_tiles: Callable[..., jax.Array], lacks: Any = None
-    ) -> Backend:
-        def plan(device: Any, *operands: Any, dtype: np.dtype, **named: Any) -> Any:
-            return tile(operands, dtype, **({"tile": named["tile"]} if "tile" in named else {}))
-
-        def run(
-            tiling: Any, *operands: jax.Array, dtype: np.dtype, interpret: bool, **attributes: Any
-        ) -> Any:
-            def on_tiles(function: Callable[..., Any], stored: Any) -> Callable[..., jax.Array]:
-                return lambda *tiles: casts.cast_tile(
-                    function(*map(casts.widen, tiles), **attributes), stored
-                )
-
-            stored = np.dtype(np.float32) if dtype == lacks else dtype
-            shortcut = row.shortcut and row.shortcut._replace(
-                usual=on_tiles(row.shortcut.usual, stored)
-            )
-            function = Pointwise(on_tiles(row.tile or row.plain, stored), shortcut)
-            y = map_tiles(function, stored, tiling, *operands, interpret=interpret)
-            return y.astype(dtype).reshape(_shape(operands))
-
-        return Backend(plan, run)
-
     return Operator(
         name=row.name,
         result_types=lambda *operands, dtype, **_: jax.ShapeDtypeStruct(_shape(operands), dtype),
         reference=reference,
         xla=row.xla or Backend.untiled(tuned if row.tile else reference),
         kernels={
-            "cuda": kernel(map_tiling.gpu_map, gpu_map.map_tiles),
-            "tpu": kernel(map_tiling.tpu_map, tpu_map.map_tiles, lacks=np.float16),
+            "cuda": _map_kernel(row, map_tiling.gpu_map, gpu_map.map_tiles, has_float16=True),
+            "tpu": _map_kernel(row, map_tiling.tpu_map, tpu_map.map_tiles, has_float16=False),
         },
         prefer_xla="XLA fuses it with its neighbours, and the kernel has not been measured faster",
         fold_batch=_fold_batch,

@@ -24,7 +24,7 @@ def map_tiles(
     *operands: jax.Array,
     interpret: bool,
 ) -> jax.Array:
-    """`function` of the operands' elements, as `dtype`, in the shape `tiling.view`."""
+    """`function` of the operands' elements, as `dtype`, in the order of `tiling.view`."""
     view, operand_views = merge_axes([operand.shape for operand in operands])
     matrices, row_tiles, column_tiles = tiling.grid
     (tile_rows, tile_columns), threads = tiling.tile, tiling.threads

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas.compat import pl, plgpu
+from jax_ascend_ops.pallas.compat import pl, plgpu, tiled_layout
 from jax_ascend_ops.pallas.map_tiling import GpuTileTiling
 
 
@@ -22,10 +22,7 @@ def tile_layout(threads: tuple[int, int], vector: int) -> Any:
     warp_dims = (plgpu.Replicated(4 // warps), -5, -4) if warps < 4 else (-5, -4)
     # Even a Replicated(1) keeps Mosaic from reducing with `redux`, which a T4 lacks.
     lane_dims = (plgpu.Replicated(32 // (lane_rows * lane_columns)), -3, -2)
-    # Mosaic accepts a layout only in its canonical form, with no axes of extent 1.
-    loose = plgpu.Layout.TILED(plgpu.Tiling(tiles), warp_dims, lane_dims, -1, False)
-    form = loose.to_mgpu().canonicalize()
-    return plgpu.Layout.TILED(form.tiling, form.warp_dims, form.lane_dims, form.vector_dim)
+    return tiled_layout(tiles, warp_dims, lane_dims)
 
 
 def spread(values: jax.Array, axes: tuple[int, ...], shape: tuple[int, int], layout: Any) -> Any:

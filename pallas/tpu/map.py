@@ -22,12 +22,17 @@ def map_tiles(
     *operands: jax.Array,
     interpret: bool,
 ) -> jax.Array:
-    """`function` of the operands' elements, as `dtype`, in the shape `tiling.view`.
+    """`function` of the operands' elements, as `dtype`, in the order of `tiling.view`.
 
     `dtype` cannot be float16. Operands that are float16 or broadcast reach `function` in 32 bits.
     """
     view, block = tiling.view, tiling.block
     batch, rank = view[: -len(block)], len(block)
+
+    arrays = [
+        _loadable(x, own, view) for x, own in zip(operands, tiling.operand_views, strict=True)
+    ]
+    views = [x.shape if own else () for x, own in zip(arrays, tiling.operand_views, strict=True)]
 
     def body(*refs: Any) -> None:
         *operand_refs, y_ref = refs
@@ -61,20 +66,6 @@ def map_tiles(
 
         return pl.BlockSpec((None, *shape) if batch else tuple(shape), index)
 
-    def as_operand(x: jax.Array, own: Shape) -> jax.Array:
-        if not own:
-            return widened(x).reshape(1)
-        x = x.reshape(own)
-        if own[-rank:] != view[-rank:]:
-            return broadcastable(x, view[-1])
-        return widened(x) if x.dtype == jnp.float16 else x
-
-    arrays = [
-        as_operand(x, own) for x, own in zip(operands, tiling.operand_views or (), strict=True)
-    ]
-    views = [
-        x.shape if own else () for x, own in zip(arrays, tiling.operand_views or (), strict=True)
-    ]
     stacked = (math.prod(batch), *view[-rank:]) if batch else view
     return launch(
         body,
@@ -86,3 +77,12 @@ def map_tiles(
         name="map",
         interpret=interpret,
     )(*(x.reshape(-1, *x.shape[-2:]) if x.ndim > 2 else x for x in arrays))
+
+
+def _loadable(x: jax.Array, own: Shape, view: Shape) -> jax.Array:
+    if not own:
+        return widened(x).reshape(1)
+    x = x.reshape(own)
+    if own[-2:] != view[-2:]:
+        return broadcastable(x, view[-1])
+    return widened(x) if x.dtype == jnp.float16 else x
