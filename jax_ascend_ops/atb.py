@@ -139,7 +139,7 @@ class Kernel:
                 `get_best_kernel`, and the default one for a kernel found by name.
 
         Raises:
-            TypeError: If the inputs are not this kernel's.
+            TypeError: If the inputs or the fields are not this kernel's.
         """
         row = self._row
         if len(inputs) != row.inputs and (len(inputs), row.inputs) != (2, 3):
@@ -148,7 +148,16 @@ class Kernel:
         typed = [None if x is None or _inputs.is_weak(x) else x for x in arrays]
         if refusal := self._input_refusal(typed, narrowed=True):
             raise TypeError(f"{self.name} cannot run this: {refusal}")
+        if typed[0] is None and (row.inputs != 2 or typed[1] is None):  # only Python numbers
+            arrays[0] = _inputs.operand("input 0", arrays[0], row.dtypes, row.kernels[self.name][0])
         param = dataclasses.replace(self._param, **fields)
+        for name in fields.keys() - row.fields:
+            if (
+                name != "out_tensor_type"
+                or row.name != "cast"
+                or param.out_tensor_type != self._cast_target
+            ):
+                raise TypeError(f"{self.name} cannot run with {name}={fields[name]!r}")
         options = {name: getattr(param, name) for name in row.fields}
         if row.name == "cast":
             options["out_tensor_type"] = self._cast_target

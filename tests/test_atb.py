@@ -288,6 +288,9 @@ def test_a_kernel_refuses_other_inputs():
         OP.get_kernel_by_name("SinF32Kernel")(np.ones(2, F16))
     with pytest.raises(TypeError, match="AddF32Kernel takes 2 inputs; got 1"):
         OP.get_kernel_by_name("AddF32Kernel")(np.ones(2, F32))
+    with pytest.raises(TypeError, match="CastF16F32Kernel cannot run with out_tensor_type="):
+        OP.get_kernel_by_name("CastF16F32Kernel")(np.ones(2, F16), out_tensor_type=I32)
+    assert_matches(OP.get_kernel_by_name("AddF16Kernel")(1.0, 2), F16(3))
     assert OP.get_kernel_by_name("SubInt64Kernel")(np.int64([3]), jnp.array([1])).tolist() == [2]
     assert OP.get_kernel_by_name("SinF32Kernel")(np.zeros(1)).tolist() == [0]
 

@@ -254,6 +254,19 @@ def test_python_scalars():
     assert_matches(elewise.dequant_per_channel(np.int8([3]), 0.5, 1), np.float16([1]))
 
 
+def test_only_a_scalar_is_a_python_number():
+    got = elewise.dequant_per_channel(np.int8([100]), jnp.full((1,), 1000.0))
+    assert_matches(got, np.float32([100000]))
+    assert jax.jit(elewise.logical_not)(256) == 0
+
+
+def test_a_flat_row_has_a_finite_gradient():
+    def offsets(x):
+        return elewise.dynamic_quant(x, asymmetric=True)[2].sum()
+
+    assert not jax.grad(offsets)(np.float32([[1, -2], [0, 0]]))[1].any()
+
+
 def test_default_casts():
     targets = [elewise.cast(np.ones(2, dtype)).dtype for dtype in (F32, F16, BF16, I32, bool)]
     assert targets == [F16, F32, F32, F32, F32]

@@ -49,6 +49,7 @@ def cast(x: Any, out_tensor_type: Any = None, *, implementation: str | None = No
     """`x` converted to another of the numbers or int8. `x` may be bool too.
 
     Floats round to nearest even. To an integer they truncate and saturate, and NaN gives 0.
+    Integers wrap to a narrower one.
 
     Args:
         out_tensor_type: A dtype. By default float32 becomes float16, and anything else float32.

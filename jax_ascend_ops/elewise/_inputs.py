@@ -13,7 +13,9 @@ from jax_ascend_ops.core.inputs import Array, as_array, concrete, device_dtype
 
 def is_weak(value: Any) -> bool:
     """A Python number, or what `jit` makes of one."""
-    return type(value) in (bool, int, float) or getattr(value, "weak_type", False)
+    return type(value) in (bool, int, float) or (
+        getattr(value, "weak_type", False) and not value.shape
+    )
 
 
 def _listed(dtypes: Collection[np.dtype]) -> str:
@@ -45,11 +47,9 @@ def _converted(name: str, number: Array, dtype: np.dtype) -> Array:
         if is_float(number.dtype):
             raise TypeError(f"{name} must be an integer, to go with {dtype}; got a float")
         values, limits = concrete(number), np.iinfo(dtype)
-        if (
-            values is not None
-            and values.size
-            and not limits.min <= values.min() <= values.max() <= limits.max
-        ):
+        if values is None and dtype.itemsize < number.dtype.itemsize:  # 256 must stay true
+            number = number.clip(limits.min, limits.max)
+        elif values is not None and not limits.min <= values <= limits.max:
             raise ValueError(f"{name} must fit in {dtype}; got {values}")
     with np.errstate(over="ignore"):
         return number.astype(dtype)

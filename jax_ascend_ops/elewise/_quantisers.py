@@ -88,6 +88,12 @@ def dequantise(q: jax.Array, scale: jax.Array, *offset: jax.Array, in_half: bool
     )
 
 
+def _factor(steps: int, span: jax.Array) -> jax.Array:
+    """steps / span, or 0 for a flat row, whose gradient a division by 0 would make NaN."""
+    has_range = span > _FLAT_ROW
+    return jnp.where(has_range, steps / jnp.where(has_range, span, 1), 0)
+
+
 @dataclasses.dataclass(frozen=True)
 class DynamicQuantiser:
     """One scale for each row, and if `asymmetric` an offset. It is a `RowQuantising`."""
@@ -133,8 +139,8 @@ class DynamicQuantiser:
     def _of_ends(self, high: jax.Array, *minus_low: jax.Array) -> tuple[Any, Any]:
         """From max |x|, or from max x and max -x: each row's results, and `codes`' factors."""
         if not minus_low:
-            return (high * (1 / 127),), (jnp.where(high > _FLAT_ROW, 127 / high, 0),)
+            return (high * (1 / 127),), (_factor(127, high),)
         span = high + minus_low[0]
-        factor = jnp.where(span > _FLAT_ROW, 255 / span, 0)
+        factor = _factor(255, span)
         offset = (minus_low[0] - high) * factor / 2
         return (floats.divide(span, jnp.full_like(span, 255)), offset), (factor, offset)
