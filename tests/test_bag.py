@@ -344,7 +344,6 @@ def _upstream_array(rng, described):
 
 @pytest.mark.parametrize("case", upstream_cases("embedding_bag_cases.json"))
 @pytest.mark.thorough
-@pytest.mark.sampled(ci=3)
 def test_upstream_case(case):
     rng = np.random.default_rng(0)
     weight, indices, offsets, scales = (

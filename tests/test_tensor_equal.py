@@ -247,7 +247,6 @@ def _upstream_array(rng, described):
 
 @pytest.mark.parametrize("case", upstream_cases("tensor_equal_cases.json"))
 @pytest.mark.thorough
-@pytest.mark.sampled(ci=2)
 def test_upstream_case(case):
     rng = np.random.default_rng(0)
     x, y = _upstream_array(rng, case["x"]), _upstream_array(rng, case["y"])
