@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -32,6 +33,11 @@ def merge_axes(shapes: Sequence[Shape], *, keep_last: bool = False) -> tuple[Sha
     return merged(result), list(map(merged, aligned))
 
 
+def split(count: Any, size: Any) -> tuple[Any, Any]:
+    """`divmod` of an int32 index, which is never negative."""
+    return lax.div(count, jnp.int32(size)), lax.rem(count, jnp.int32(size))
+
+
 def matrix_of(operand: Shape, batch: Shape, matrix: Any) -> Any:
     """Which matrix of an operand of this shape serves that one of `batch`, both counted flat."""
     if operand[:-2] == batch:
@@ -39,7 +45,8 @@ def matrix_of(operand: Shape, batch: Shape, matrix: Any) -> Any:
     index: Any = 0
     stride = 1
     for own, full in zip(reversed(operand[:-2]), reversed(batch), strict=True):
+        matrix, position = split(matrix, full)
         if own > 1:
-            index += lax.rem(matrix, np.int32(full)) * stride
-        matrix, stride = lax.div(matrix, np.int32(full)), stride * own
+            index += position * stride
+        stride *= own
     return index

@@ -6,10 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_ascend_ops.pallas.arithmetic import Pointwise
-from jax_ascend_ops.pallas.broadcasting import matrix_of, merge_axes
+from jax_ascend_ops.pallas.broadcasting import matrix_of, merge_axes, split
 from jax_ascend_ops.pallas.compat import pl, plgpu, store_row
 from jax_ascend_ops.pallas.gpu.common import launch, load_tile
 from jax_ascend_ops.pallas.gpu.tiles import for_row_tiles, spread, tile_layout
@@ -30,8 +29,8 @@ def map_tiles(
     (tile_rows, tile_columns), threads = tiling.tile, tiling.threads
 
     def body(block: jax.Array, *refs: Any) -> None:
-        rest, column_tile = _split(block, column_tiles)
-        matrix, row_tile = _split(rest, row_tiles)
+        rest, column_tile = split(block, column_tiles)
+        matrix, row_tile = split(rest, row_tiles)
 
         def map_tile(row: Any, column: Any, columns: int, vector: int) -> None:
             if function.shortcut is not None and threads == (1, GPU_THREADS):
@@ -96,7 +95,3 @@ def _map_with_shortcut(
         def _(step: jax.Array) -> None:
             at = start + step * GPU_THREADS
             y_ref[pl.ds(at, GPU_THREADS)] = function.general(load_tile(x_ref, at, GPU_THREADS, 1))
-
-
-def _split(count: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-    return lax.div(count, np.int32(size)), lax.rem(count, np.int32(size))

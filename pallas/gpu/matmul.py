@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.pallas.arithmetic import Epilogue
-from jax_ascend_ops.pallas.broadcasting import matrix_of
+from jax_ascend_ops.pallas.broadcasting import matrix_of, split
 from jax_ascend_ops.pallas.compat import pl, plgpu
 from jax_ascend_ops.pallas.gpu.common import launch
 from jax_ascend_ops.pallas.matmul_tiling import GPU_CHUNK, GpuMatmulTiling, Product, is_matrix
@@ -182,10 +182,6 @@ def _corner(tile: jax.Array, tiling: GpuMatmulTiling) -> _Corner:
     """Tiles are numbered down a band of rows, then across it, then band by band."""
     (m, n, _), (tile_m, tile_n, _) = tiling.padded, tiling.tile
     rows, columns = ceil_div(m, tile_m), ceil_div(n, tile_n)
-
-    def split(count: jax.Array, size: Any) -> tuple[jax.Array, jax.Array]:
-        return lax.div(count, jnp.int32(size)), lax.rem(count, jnp.int32(size))
-
     matrix, tile = split(tile, rows * columns)
     band, tile = split(tile, tiling.band * columns)
     column, row = split(tile, jnp.minimum(tiling.band, rows - band * tiling.band))
