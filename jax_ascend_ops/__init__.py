@@ -1,6 +1,6 @@
 """Ascend (CANN) operators for JAX. Only the names in `__all__` are public."""
 
-from jax_ascend_ops import atb, elewise, fusion
+from jax_ascend_ops import atb, elewise, fusion, sharded, testing
 from jax_ascend_ops.bag.api import (
     embedding_bag,
     embedding_bag_sparse_grad,
@@ -15,6 +15,7 @@ from jax_ascend_ops.fusion.matmul import matmul
 from jax_ascend_ops.indexer.cache import IndexerCache
 from jax_ascend_ops.indexer.score_api import indexer_scores, lightning_indexer
 from jax_ascend_ops.indexer.write_api import indexer_quant_cache
+from jax_ascend_ops.inference import infer_shapes
 
 __all__ = [
     "IndexerCache",
@@ -30,7 +31,10 @@ __all__ = [
     "fusion",
     "indexer_quant_cache",
     "indexer_scores",
+    "infer_shapes",
     "lightning_indexer",
     "matmul",
+    "sharded",
     "tensor_equal",
+    "testing",
 ]

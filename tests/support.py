@@ -9,8 +9,7 @@ import pytest
 
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.harness.check import local_kernels
-from jax_ascend_ops.harness.compare import compare
-from jax_ascend_ops.harness.suite import EXACT
+from jax_ascend_ops.harness.compare import EXACT, compare
 from jax_ascend_ops.pallas import compat
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -41,13 +40,13 @@ def spec(shape, dtype=jnp.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def upstream_cases(name):
+def upstream_cases(name, key="cases"):
     """Upstream's case list as parameters. It is kept outside the repository."""
     path = VECTORS / name
     if not path.exists():
         reason = f"upstream's {name} is not in ../shared/vectors"
         return [pytest.param(None, marks=pytest.mark.skip(reason=reason))]
-    cases = json.loads(path.read_text())["cases"]
+    cases = json.loads(path.read_text())[key]
     if isinstance(cases, dict):
         cases = [{"id": name, **case} for name, case in cases.items()]
     return [pytest.param(case, id=case["id"]) for case in cases]

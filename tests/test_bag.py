@@ -11,7 +11,7 @@ import pytest
 from hypothesis import strategies as st
 
 import jax_ascend_ops as jao
-from jax_ascend_ops.harness.suite import EXACT, Tolerance
+from jax_ascend_ops.harness.compare import EXACT, Tolerance
 from tests import bag_oracle
 from tests.support import (
     EVERY_IMPLEMENTATION,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_ascend_ops as jao
-from jax_ascend_ops.harness.suite import Tolerance
+from jax_ascend_ops.harness.compare import Tolerance
 from tests import bag_oracle
 from tests.support import KERNELS, assert_matches, on_cpu_only, spec, tiled
 

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ascend_ops as jao
-from jax_ascend_ops.harness.suite import Tolerance
+from jax_ascend_ops.harness.compare import Tolerance
 from tests import bag_oracle
 from tests.support import GPU_OBSTACLE, assert_matches, needs_gpu_kernels, on_cpu_only, spec
 

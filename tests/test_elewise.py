@@ -11,8 +11,7 @@ import pytest
 import jax_ascend_ops as jao
 from jax_ascend_ops import elewise
 from jax_ascend_ops.elewise._table import ROWS
-from jax_ascend_ops.harness.compare import unit_in_last_place
-from jax_ascend_ops.harness.suite import EXACT, Tolerance
+from jax_ascend_ops.harness.compare import EXACT, Tolerance, unit_in_last_place
 from tests.elewise_oracle import BF16, CALLS, F16, F32, I32, expected
 from tests.support import (
     EVERY_IMPLEMENTATION,

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ascend_ops as jao
 from jax_ascend_ops.fusion import execution
-from jax_ascend_ops.harness.suite import Tolerance
+from jax_ascend_ops.harness.compare import Tolerance
 from tests.support import KERNELS, assert_matches, needs_gpu_kernels, on_cpu_only, spec
 
 pytestmark = pytest.mark.usefixtures("no_races")

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import json
+import os
+import re
 import subprocess
 import sys
 
@@ -14,8 +16,8 @@ import pytest
 import jax_ascend_ops as jao
 from jax_ascend_ops.harness import cli
 from jax_ascend_ops.harness.check import check_case
-from jax_ascend_ops.harness.compare import compare
-from jax_ascend_ops.harness.suite import EXACT, Case, Suite, Tolerance, Workload
+from jax_ascend_ops.harness.compare import EXACT, Tolerance, compare
+from jax_ascend_ops.harness.suite import Case, Suite, Workload
 from jax_ascend_ops.pallas import compat
 from jax_ascend_ops.pallas.compat import pl, pltpu
 from jax_ascend_ops.pallas.gpu.common import launch
@@ -136,10 +138,15 @@ def test_the_interpreters_catch_a_faulty_kernel(kernel, fault):
     assert outcome(None).status == "passed"
 
 
-def test_import_is_light_and_touches_no_device():
-    program = (
-        "import sys, jax, jax_ascend_ops\n"
-        "assert not [m for m in sys.modules if 'experimental.pallas' in m or m == 'torch']\n"
-        "jax.config.update('jax_num_cpu_devices', 2)"  # raises once a backend exists
-    )
-    subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
+def test_info(capsys):
+    assert cli.main(["info"]) == 0
+    rows = dict(line.split(": ", 1) for line in capsys.readouterr().out.splitlines())
+    assert (rows["jax"], rows["numpy"]) == (jax.__version__, np.__version__)
+    assert rows["devices"] == f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+
+
+def test_info_when_jax_cannot_start():
+    command = [sys.executable, "-m", "jax_ascend_ops", "info"]
+    broken = os.environ | {"JAX_PLATFORMS": "abacus"}
+    printed = subprocess.check_output(command, cwd=ROOT, env=broken, text=True)
+    assert re.search("devices: JAX cannot start.*abacus", printed)

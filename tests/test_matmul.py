@@ -7,7 +7,7 @@ import pytest
 
 import jax_ascend_ops as jao
 from jax_ascend_ops.fusion import primitives
-from jax_ascend_ops.harness.suite import EXACT, Tolerance
+from jax_ascend_ops.harness.compare import EXACT, Tolerance
 from tests import epilogues
 from tests.support import (
     EVERY_IMPLEMENTATION,

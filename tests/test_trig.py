@@ -9,8 +9,7 @@ import pytest
 
 import jax_ascend_ops as jao
 from jax_ascend_ops.elewise import _trig
-from jax_ascend_ops.harness.compare import unit_in_last_place
-from jax_ascend_ops.harness.suite import Tolerance
+from jax_ascend_ops.harness.compare import Tolerance, unit_in_last_place
 from tests.support import EVERY_IMPLEMENTATION, GPU_KERNELS, TPU_KERNELS, assert_matches, tiled
 
 pytestmark = pytest.mark.usefixtures("no_races")

@@ -14,7 +14,7 @@ from jax_ascend_ops.bag.checks import Options
 from jax_ascend_ops.bag.row_wise import RENORM
 from jax_ascend_ops.core import floats, meshes
 from jax_ascend_ops.core.dispatch import compute
-from jax_ascend_ops.core.indexing import int32, narrow, take
+from jax_ascend_ops.core.indexing import narrow
 from jax_ascend_ops.core.operator import Request
 
 
@@ -34,6 +34,11 @@ class EmbeddingBagResult(NamedTuple):
     offset2bag: jax.Array
     bag_size: jax.Array
     max_indices: jax.Array
+
+
+jax.export.register_namedtuple_serialization(
+    EmbeddingBagResult, serialized_name="jax_ascend_ops.EmbeddingBagResult"
+)
 
 
 def embedding_bag(
@@ -182,15 +187,6 @@ def embedding_renorm(
     return _renorm(weight, indices, max_norm, norm_type=float(norm_type), request=request)
 
 
-def _canonical(options: Options, indices: Any, offsets: Any, scales: Any) -> Bags:
-    if indices.ndim == 2:
-        return Bags(narrow(indices), None, scales)
-    end = int32(indices.shape[0])
-    bounds = narrow(offsets) if options.include_last_offset else jnp.append(narrow(offsets), end)
-    # Traced offsets were never checked; this keeps every read inside the indices.
-    return Bags(narrow(indices), jax.lax.cummax(jnp.clip(bounds, 0, end)), scales)
-
-
 def _y_spec(weight: jax.Array, indices: jax.Array) -> PartitionSpec:
     """On an explicit mesh, y is split as the bags and the table's columns are."""
     by_bag = meshes.spec_of(indices)[0] if indices.ndim == 2 else None
@@ -204,7 +200,13 @@ _jit_bag = functools.partial(jax.jit, static_argnames=("options", "request"))
 @_jit_bag
 def _pool(weight: Any, indices: Any, *lists: Any, options: Options, request: Request) -> Any:
     def pool(table: Any, *lists: Any) -> jax.Array:
-        return differentiable.pool(table, _canonical(options, *lists), options, request, False)[0]
+        return differentiable.pool(
+            table,
+            Bags.of(*lists, include_last_offset=options.include_last_offset),
+            options,
+            request,
+            False,
+        )[0]
 
     return meshes.on_any_mesh(pool, _y_spec(weight, indices), weight, indices, *lists)
 
@@ -217,12 +219,12 @@ def _pool_with_aux(
     is_max = options.mode == "max"
 
     def pool(table: Any, *lists: Any) -> EmbeddingBagResult:
-        bags = _canonical(options, *lists)
+        bags = Bags.of(*lists, include_last_offset=options.include_last_offset)
         y, winners = differentiable.pool(table, bags, options, request, is_max)
         sizes = jnp.pad(bags.sizes(options.padding_idx), (0, int(options.include_last_offset)))
         rows = jnp.zeros(0, jnp.int32)
         if is_max:
-            rows = jnp.where(winners >= 0, take(bags.indices.reshape(-1), winners), -1)
+            rows = jnp.where(winners >= 0, bags.index_at(winners), -1)
         integers = (
             x.astype(jnp.int64 if wide else jnp.int32) for x in (bags.owners(), sizes, rows)
         )
@@ -239,7 +241,7 @@ def _sparse_grad(
     cotangent: Any, weight: Any, *lists: Any, options: Options, request: Request
 ) -> Any:
     def gradient(cotangent: Any, table: Any, *lists: Any) -> Any:
-        bags = _canonical(options, *lists)
+        bags = Bags.of(*lists, include_last_offset=options.include_last_offset)
         return differentiable.sparse_gradient(cotangent, table, bags, options, request)
 
     specs = PartitionSpec(), PartitionSpec(None, meshes.spec_of(weight)[1])

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ascend_ops.core import floats
-from jax_ascend_ops.core.indexing import int32, iota, take
+from jax_ascend_ops.core.indexing import int32, iota, narrow, take
+from jax_ascend_ops.core.inputs import is_empty
 
 MAX_POSITIONS = 2**30  # a position and one more bit must fit an int32
+NO_POSITION = 2**31 - 1
 
 
 class Bags(NamedTuple):
@@ -25,6 +27,16 @@ class Bags(NamedTuple):
     indices: Any
     bounds: Any
     scales: Any
+
+    @classmethod
+    def of(cls, indices: Any, offsets: Any, scales: Any, *, include_last_offset: bool) -> "Bags":
+        """From the public functions' arguments."""
+        if indices.ndim == 2:
+            return cls(narrow(indices), None, scales)
+        end = int32(indices.shape[0])
+        bounds = narrow(offsets) if include_last_offset else jnp.append(narrow(offsets), end)
+        # Traced offsets were never checked; this keeps every read inside the indices.
+        return cls(narrow(indices), lax.cummax(jnp.clip(bounds, 0, end)), scales)
 
     @property
     def count(self) -> Any:
@@ -49,25 +61,45 @@ class Bags(NamedTuple):
 
     def sizes(self, padding_idx: int | None) -> jax.Array:
         """int32 [B]: how many positions each bag keeps."""
+        if padding_idx is None and self.bounds is None:
+            return jnp.full(self.count, int32(self.indices.shape[1]))
         if padding_idx is None:
-            return jnp.diff(self.flat().bounds)
+            return jnp.diff(self.bounds)
         kept = self.indices != padding_idx
         if self.bounds is None:
             return kept.sum(1, jnp.int32)
         before = jnp.pad(jnp.cumsum(kept, dtype=jnp.int32), (1, 0))
         return jnp.diff(take(before, self.bounds))
 
+    def index_at(self, positions: jax.Array) -> jax.Array:
+        """The indices at `positions` [B, k], which lie in their own bag or give any value."""
+        if self.bounds is not None or is_empty(*self.indices.shape):
+            return take(self.indices.reshape(-1), positions)
+        # Row by row, so that bags that are split over devices stay there.
+        within = positions - self.starts()[:, None]
+        return jnp.take_along_axis(self.indices, within, 1, mode="clip")
+
+    def starts(self) -> jax.Array:
+        """int32 [B]: the first position of each bag."""
+        if self.bounds is None:
+            return iota(self.count) * int32(self.indices.shape[1])
+        return self.bounds[:-1]
+
     def first_kept(self, padding_idx: int | None) -> jax.Array:
         """int32 [B]: the first position that each bag keeps, or -1."""
-        bounds = self.flat().bounds
-        first = bounds[:-1]
+        first = self.starts()
         if padding_idx is not None:
             kept = self.indices != padding_idx
             if self.bounds is None:
                 return jnp.where(kept.any(1), first + lax.argmax(kept, 1, jnp.int32), -1)
             following = jnp.where(kept, iota(kept.size), int32(kept.size))
             first = jnp.maximum(first, take(lax.cummin(following, reverse=True), first))
-        return jnp.where(first < bounds[1:], first, -1)
+        return jnp.where(first < self.starts() + self.sizes(None), first, -1)
+
+
+def pooled_dtype(table_dtype: Any, mode: str, partial: bool) -> Any:
+    """A partial sum is not rounded yet."""
+    return floats.accumulator_dtype(table_dtype) if partial and mode != "max" else table_dtype
 
 
 def classify(indices: Any, rows: Any, padding_idx: int | None) -> tuple[jax.Array, jax.Array]:

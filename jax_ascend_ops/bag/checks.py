@@ -17,12 +17,24 @@ _INT32_MAX = np.iinfo(np.int32).max
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """A bag's checked attributes. `padding_idx` is a row number or None."""
+    """A bag's checked attributes.
+
+    Attributes:
+        padding_idx: A row number or None.
+        table_axes: The `shard_map` axes over which the table's rows are split.
+    """
 
     mode: str
     include_last_offset: bool
     padding_idx: int | None
     scale_grad_by_freq: bool
+    table_axes: tuple[str, ...] = ()
+
+
+def check_mode(mode: Any) -> str:
+    if not isinstance(mode, str) or mode not in MODES:
+        raise ValueError(f"mode must be 'sum', 'mean' or 'max'; got {mode!r}")
+    return mode
 
 
 def check_table_and_indices(weight: Any, indices: Any) -> tuple[Array, Array]:
@@ -70,12 +82,10 @@ def check_bag(
 ) -> tuple[tuple[Array, Array, Array | None, Array | None], Options]:
     """The four arrays and the options. With 2-D indices, only the dtype of offsets counts."""
     weight, indices = check_table_and_indices(weight, indices)
-    if not isinstance(mode, str) or mode not in MODES:
-        raise ValueError(f"mode must be 'sum', 'mean' or 'max'; got {mode!r}")
     if indices.ndim not in (1, 2):
         raise ValueError(f"indices must have shape [N] or [bags, length]; got {indices.shape}")
     options = Options(
-        mode,
+        check_mode(mode),
         inputs.as_flag("include_last_offset", include_last_offset) and indices.ndim == 1,
         _check_padding(padding_idx, weight.shape[0]),
         inputs.as_flag("scale_grad_by_freq", scale_grad_by_freq),

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from jax_ascend_ops.bag import shards
 from jax_ascend_ops.bag.bags import Bags
 from jax_ascend_ops.bag.checks import Options
 from jax_ascend_ops.bag.forward import EMBEDDING_BAG
@@ -46,9 +47,12 @@ def _attributes(options: Options) -> dict[str, Any]:
 def _forward(
     table: jax.Array, bags: Bags, options: Options, request: Request, find_winners: bool
 ) -> Any:
-    return compute(
-        EMBEDDING_BAG, request, table, *bags, find_winners=find_winners, **_attributes(options)
-    )
+    pool = functools.partial(compute, EMBEDDING_BAG, request, table, *bags, **_attributes(options))
+    if not options.table_axes:
+        return pool(find_winners=find_winners)
+    partial, winners = pool(find_winners=options.mode == "max", partial=True)
+    y, winners = shards.merge(partial, winners, bags, options, table.dtype)
+    return y, winners if find_winners else None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))

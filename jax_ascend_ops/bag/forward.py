@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ascend_ops.bag import reference, xla
-from jax_ascend_ops.bag.bags import MAX_POSITIONS, Bags
+from jax_ascend_ops.bag.bags import MAX_POSITIONS, Bags, pooled_dtype
 from jax_ascend_ops.bag.tiles import RowPooling
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota
@@ -20,10 +20,12 @@ from jax_ascend_ops.pallas.gpu import bag as gpu_bag
 from jax_ascend_ops.pallas.tpu import bag as tpu_bag
 
 
-def _result_types(table: Any, *operands: Any, find_winners: bool, **attributes: Any) -> Any:
+def _result_types(
+    table: Any, *operands: Any, mode: str, find_winners: bool, partial: bool = False, **_: Any
+) -> Any:
     shape = (Bags(*operands).count, table.shape[1])
     winners = jax.ShapeDtypeStruct(shape, jnp.int32) if find_winners else None
-    return jax.ShapeDtypeStruct(shape, table.dtype), winners
+    return jax.ShapeDtypeStruct(shape, pooled_dtype(table.dtype, mode, partial)), winners
 
 
 def _plan_kernel(
@@ -35,6 +37,7 @@ def _plan_kernel(
     padding_idx: int | None,
     find_winners: bool,
     scale_grad_by_freq: bool,
+    partial: bool = False,
     **knobs: Any,
 ) -> Any:
     bags = Bags(*operands)
@@ -51,11 +54,12 @@ def _run_kernel(
     find_winners: bool,
     scale_grad_by_freq: bool,
     interpret: bool,
+    partial: bool = False,
 ) -> Any:
     indices, bounds, scales = Bags(*operands).flat()
     y, *winners = pool_bags(
-        RowPooling(mode, table.shape[0], padding_idx, find_winners),
-        [table.dtype, jnp.int32] if find_winners else [table.dtype],
+        RowPooling(mode, table.shape[0], padding_idx, find_winners, partial),
+        [pooled_dtype(table.dtype, mode, partial)] + [jnp.int32] * find_winners,
         tiling,
         table,
         indices,

@@ -124,7 +124,8 @@ class GradientTiling:
     Attributes:
         form: "lookup" and "sort" find them through a table of V positions or by sorting, and add
             them `chunk` at a time with a scatter, which is ordered only on a CPU. "tree" sorts, and
-            merges them in a fixed order. "empty" has no work.
+            merges them in a fixed order. "split" is one scatter, which XLA can do where each 2-D
+            bag lies. "empty" has no work.
     """
 
     form: str
@@ -151,6 +152,13 @@ def _plan(
         )
         form = "sort" if few else "lookup"
     return GradientTiling(form, chunk)
+
+
+def _plan_dense(device: Device, cotangent: Any, indices: Any, *others: Any, **named: Any) -> Any:
+    # A GPU's scatter adds in any order, so there the indices and the cotangent are gathered.
+    if device.partitioned and device.platform != "cuda" and len(indices.shape) == 2:
+        named.setdefault("form", "split")
+    return _plan(device, cotangent, indices, *others, **named)
 
 
 def _sparse_totals(
@@ -187,6 +195,8 @@ def _sparse_xla(tiling: GradientTiling, *operands: Any, **attributes: Any) -> An
 def _dense_xla(tiling: GradientTiling, *operands: Any, **attributes: Any) -> jax.Array:
     if tiling.form == "empty":
         return _dense_reference(*operands, **attributes)
+    if tiling.form == "split":
+        return _dense_of_split_bags(*operands, **attributes)
     shares = _Shares.of(*operands, **attributes)
     dtype, table_rows, size = operands[0].dtype, attributes["table_rows"], shares.rows.shape[0]
     firsts = _first_by_row(shares.rows, table_rows)
@@ -199,6 +209,20 @@ def _dense_xla(tiling: GradientTiling, *operands: Any, **attributes: Any) -> jax
     # Summed by position, so that a 16-bit table needs no float32 twin.
     _, totals = _sparse_totals(tiling, shares, table_rows)
     return jnp.where(touched[:, None], take(totals, firsts), 0).astype(dtype)
+
+
+def _dense_of_split_bags(*operands: Any, **attributes: Any) -> jax.Array:
+    shares, shape = _Shares.of(*operands, **attributes), operands[1].shape
+    everything = jnp.broadcast_to(shares.cotangent[:, None], (*shape, operands[0].shape[1]))
+    if shares.factors is not None:
+        everything *= shares.factors.reshape(*shape, 1)
+    if shares.winners is not None:
+        positions = iota(shares.rows.shape[0]).reshape(*shape, 1)
+        everything = jnp.where(shares.winners[:, None] == positions, everything, 0)
+    total = jnp.zeros((attributes["table_rows"], everything.shape[2]), everything.dtype)
+    return (
+        total.at[shares.rows.reshape(shape)].add(everything, mode="drop").astype(operands[0].dtype)
+    )
 
 
 def _dense_reference(*operands: Any, **attributes: Any) -> jax.Array:
@@ -228,7 +252,7 @@ def _sparse_types(cotangent: Any, indices: Any, *operands: Any, **attributes: An
 
 # Operands of both: the cotangent, the fields of `Bags`, and the winning positions or None.
 DENSE_GRADIENT = Operator(
-    "embedding_bag_grad", _dense_type, _dense_reference, Backend(_plan, _dense_xla)
+    "embedding_bag_grad", _dense_type, _dense_reference, Backend(_plan_dense, _dense_xla)
 )
 SPARSE_GRADIENT = Operator(
     "embedding_bag_sparse_grad", _sparse_types, _sparse_reference, Backend(_plan, _sparse_xla)

@@ -18,6 +18,8 @@ from jax_ascend_ops.core.operator import Backend, Operator
 def _plan(device: Device, table: Any, indices: Any, *operands: Any, **others: Any) -> int | None:
     """Positions in one step, on a CPU: it writes gathered rows out before it reduces them."""
     chunk = others.get("chunk", 1024)
+    if device.partitioned:  # the steps would gather bags that are split over devices
+        return None
     small = is_static(indices.size) and indices.size <= chunk
     return None if device.platform != "cpu" or small or is_empty(*table.shape) else chunk
 
@@ -58,9 +60,12 @@ def _scales_gradient(
     flat, owners = indices.reshape(-1), Bags(indices, bounds, None).owners()
     usable = classify(flat, table.shape[0], padding_idx)[0] & (owners >= 0)
     cotangent = cotangent.astype(floats.accumulator_dtype(table.dtype))
-    dots = _map_rows(
-        lambda rows, bags: (rows * take(cotangent, bags)).sum(1), chunk, table, flat, owners
-    )
+    if chunk is None and bounds is None:
+        dots = (take(table, indices).astype(cotangent.dtype) * cotangent[:, None]).sum(2).ravel()
+    else:
+        dots = _map_rows(
+            lambda rows, bags: (rows * take(cotangent, bags)).sum(1), chunk, table, flat, owners
+        )
     return jnp.where(usable, dots, 0).astype(table.dtype).reshape(indices.shape)
 
 

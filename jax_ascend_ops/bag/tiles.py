@@ -28,6 +28,7 @@ class RowPooling:
     table_rows: int
     padding_idx: int | None
     find_winners: bool
+    partial: bool
 
     def start(self, zeros: jax.Array) -> _State:
         winners = jnp.full(zeros.shape, -1, jnp.int32) if self.find_winners else None
@@ -46,6 +47,9 @@ class RowPooling:
     ) -> _State:
         bad = in_bag & ((index < 0) | (index >= self.table_rows))
         keep = in_bag if self.padding_idx is None else in_bag & (index != self.padding_idx)
+        kept = state.kept + _count(keep)
+        if self.partial:
+            keep, bad = keep & ~bad, False
         value, best_rank, winners = state.value, state.best_rank, state.winners
         if best_rank is not None:
             rank = floats.rank(floats.to_bits(row), jnp.float32, nan_wins=state.kept == 0)
@@ -55,11 +59,11 @@ class RowPooling:
             winners = None if winners is None else jnp.where(wins, position, winners)
         else:
             value = _where(keep, value + (row if scale is None else row * scale), value)
-        return _State(value, best_rank, winners, state.kept + _count(keep), state.bad | _count(bad))
+        return _State(value, best_rank, winners, kept, state.bad | _count(bad))
 
     def finish(self, state: _State) -> tuple[jax.Array, ...]:
         value = state.value
-        if self.mode == "mean":
+        if self.mode == "mean" and not self.partial:
             value = floats.divide(value, jnp.maximum(state.kept, 1))
         value = _where(state.bad != 0, np.float32(np.nan), value)
         if state.winners is None:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.bag import reference
-from jax_ascend_ops.bag.bags import Bags, classify, take_rows
+from jax_ascend_ops.bag.bags import NO_POSITION, Bags, classify, take_rows
 from jax_ascend_ops.bag.groups import Groups, merge_runs
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.device import Device
@@ -25,7 +25,6 @@ from jax_ascend_ops.core.inputs import is_empty, is_static
 _GROUP = 8  # more gathers in one pass are no faster
 _CHUNK_ELEMENTS = 2**17  # partial results that stay in the L2 until they are scattered
 _MAX_COLUMNS = 1024  # longer 2-D bags are few, and spread better as groups
-_NO_POSITION = np.iinfo(np.int32).max
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +59,9 @@ def plan(
     if is_empty(*table.shape, *bags.indices.shape, bags.count):
         return XlaBagTiling("empty")
     length = bags.indices.shape[-1]
-    if form is None and bags.bounds is None and is_static(length) and length <= _MAX_COLUMNS:
+    # Only this form leaves bags that are split over devices where they are.
+    by_columns = is_static(length) and (length <= _MAX_COLUMNS or device.partitioned)
+    if form is None and bags.bounds is None and by_columns:
         return XlaBagTiling("columns", group)
     if device.platform != "cpu" or form == "tree":
         return XlaBagTiling("tree", group)
@@ -75,7 +76,7 @@ class _Slot(NamedTuple):
     """One position of each of several groups."""
 
     rows: jax.Array  # [groups, D]
-    owners: jax.Array  # [groups]
+    owners: jax.Array | None  # [groups]; None if each bag has one group
     positions: jax.Array  # [groups, 1]
     scales: jax.Array | None  # [groups, 1]
 
@@ -99,7 +100,8 @@ def pool(tiling: XlaBagTiling, table: jax.Array, *operands: Any, **attributes: A
     if tiling.form == "empty":
         return reference.pool(table, *operands, **attributes)
     bags, padding_idx = Bags(*operands), attributes["padding_idx"]
-    reduce = _Reducer(tiling, table, bags if tiling.form == "columns" else bags.flat(), padding_idx)
+    bags, partial = bags if tiling.form == "columns" else bags.flat(), "partial" in attributes
+    reduce = _Reducer(tiling, table, bags, padding_idx, partial)
     if attributes["mode"] == "max":
         return _maximum(reduce, table, bags, padding_idx, attributes["find_winners"])
 
@@ -110,6 +112,8 @@ def pool(tiling: XlaBagTiling, table: jax.Array, *operands: Any, **attributes: A
         return rows if slot.scales is None else rows * slot.scales.astype(wide)
 
     total = reduce(_Fold(scaled_row, jnp.add, wide.type(0), np.nan))
+    if partial:
+        return total, None
     if attributes["mode"] == "mean":
         total = floats.divide(total, jnp.maximum(bags.sizes(padding_idx), 1)[:, None])
     return total.astype(table.dtype), None
@@ -133,10 +137,11 @@ def _maximum(
 
     def position_and_sign(slot: _Slot) -> jax.Array:
         code = slot.positions * 2 + (floats.to_bits(slot.rows) < 0).astype(jnp.int32)
-        return jnp.where(rank(slot) == take(best, slot.owners), code, _NO_POSITION)
+        wanted = best if slot.owners is None else take(best, slot.owners)
+        return jnp.where(rank(slot) == wanted, code, NO_POSITION)
 
     def earliest() -> jax.Array:
-        return reduce(_Fold(position_and_sign, jnp.minimum, np.int32(_NO_POSITION), _NO_POSITION))
+        return reduce(_Fold(position_and_sign, jnp.minimum, np.int32(NO_POSITION), NO_POSITION))
 
     # A rank gives back its value, but for the sign of a zero.
     if find_winners:
@@ -148,9 +153,11 @@ def _maximum(
 
     # A NaN ranks lowest, but it wins in a bag's first row.
     first = bags.first_kept(padding_idx)
-    first_row = floats.to_bits(take_rows(table, take(bags.indices.reshape(-1), first)))
-    sticks = floats.is_nan(first_row, dtype)
-    empty, spoiled = first[:, None] < 0, best == limits.max  # which, as bits, is a NaN
+    first_index = bags.index_at(first[:, None])
+    first_row = floats.to_bits(take_rows(table, first_index[:, 0]))
+    has_first = (first[:, None] >= 0) & classify(first_index, table.shape[0], None)[0]
+    sticks = has_first & floats.is_nan(first_row, dtype)
+    empty, spoiled = (best == limits.min) & ~sticks, best == limits.max  # as bits, that is a NaN
     bits = jnp.where(empty, 0, jnp.where(sticks, first_row, bits))
     winners = jnp.where(empty | spoiled, -1, jnp.where(sticks, first[:, None], codes >> 1))
     return floats.from_bits(bits, dtype), winners if find_winners else None
@@ -164,6 +171,7 @@ class _Reducer:
     table: jax.Array
     bags: Bags
     padding_idx: int | None
+    partial: bool
 
     def __call__(self, fold: _Fold) -> jax.Array:
         """[B, D]."""
@@ -172,7 +180,7 @@ class _Reducer:
         size, chunk = self.tiling.group, self.tiling.chunk
         groups = Groups.cut(self.bags, size, spare=chunk or 1)
         used = iota(size - 1)[None] < groups.heads[:, None]
-        heads = self._from(fold, iota(self.bags.count), self.bags.bounds[:-1], size - 1, used)
+        heads = self._from(fold, None, self.bags.bounds[:-1], size - 1, used)
         if is_static(self.bags.indices.size) and self.bags.indices.size < size:
             return heads
         return (self._by_scatter if chunk else self._by_tree)(fold, groups, heads)
@@ -182,7 +190,7 @@ class _Reducer:
 
         def columns(start: Any, size: int) -> jax.Array:
             picked = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size, 1), self.bags)
-            return self._fold(fold, iota(count), iota(count) * length + start, picked, None)
+            return self._fold(fold, None, iota(count) * length + start, picked, None)
 
         size = self.tiling.group
         head = (length - 1) % size + 1
@@ -216,7 +224,7 @@ class _Reducer:
         return jnp.where((firsts < stops)[:, None], fold.combine(heads, merged), heads)
 
     def _from(
-        self, fold: _Fold, owners: jax.Array, starts: jax.Array, size: int, used: Any = None
+        self, fold: _Fold, owners: Any, starts: jax.Array, size: int, used: Any = None
     ) -> jax.Array:
         """Folds the `size` positions from each of `starts`, or those of them that are `used`."""
         positions = starts[:, None] + iota(size)[None]
@@ -224,18 +232,18 @@ class _Reducer:
         return self._fold(fold, owners, starts, picked, used)
 
     def _fold(
-        self, fold: _Fold, owners: jax.Array, starts: jax.Array, picked: Bags, used: Any
+        self, fold: _Fold, owners: Any, starts: jax.Array, picked: Bags, used: Any
     ) -> jax.Array:
         """[groups, D], from the indices and scales [groups, size] that are `picked`."""
         usable, bad = classify(picked.indices, self.table.shape[0], self.padding_idx)
         if used is not None:
             usable, bad = usable & used, bad & used
         # Masks cost a sixth of the time. A bad index needs none, as it spoils the result anyway.
-        masked = used is not None or self.padding_idx is not None
+        masked = used is not None or self.padding_idx is not None or self.partial
         # Behind the barrier row numbers are computed once, not in the fused loop over columns.
         rows = lax.optimization_barrier(jnp.where(usable, picked.indices, -1))
         spoiled = fold.neutral.dtype.type(fold.spoiled)
-        partial = jnp.where(bad.any(1, keepdims=True), spoiled, fold.neutral)
+        partial = jnp.where(bad.any(1, keepdims=True) & (not self.partial), spoiled, fold.neutral)
         for k in range(rows.shape[1]):
             scales = None if picked.scales is None else picked.scales[:, k, None]
             slot = _Slot(take_rows(self.table, rows[:, k]), owners, starts[:, None] + k, scales)

@@ -42,19 +42,19 @@ def choose(call: Call, device: Device, *, partitioned: bool = False) -> Choice:
     Raises:
         UnsupportedError: If the call names an implementation that cannot take it.
     """
-    name = call.request.name
+    name, device = call.request.name, dataclasses.replace(device, partitioned=partitioned)
     if name == "reference":
         return Choice(name, None, {})
     if name in KERNEL_PLATFORMS:
         try:
-            return Choice(name, _plan_kernel(call, name, device, partitioned), {})
+            return Choice(name, _plan_kernel(call, name, device), {})
         except Declined as reason:
             raise UnsupportedError(f"{name} cannot run {call}: {reason}") from None
 
     declined = {}
     for kernel in ("pallas_gpu", "pallas_tpu") if name is None else ():
         try:
-            tiling = _plan_kernel(call, kernel, device, partitioned)
+            tiling = _plan_kernel(call, kernel, device)
         except Declined as reason:
             declined[kernel] = str(reason)
             continue
@@ -70,7 +70,7 @@ def _plan(call: Call, backend: Backend, device: Device) -> Any:
     )
 
 
-def _plan_kernel(call: Call, name: str, device: Device, partitioned: bool) -> Any:
+def _plan_kernel(call: Call, name: str, device: Device) -> Any:
     platform = KERNEL_PLATFORMS[name]
     if platform not in call.operator.kernels:
         raise Declined(f"{call.operator.name} has no such kernel")
@@ -78,7 +78,7 @@ def _plan_kernel(call: Call, name: str, device: Device, partitioned: bool) -> An
         device = ASSUMED_DEVICES[platform]
     elif device.platform != platform:
         raise Declined(f"it needs platform {platform}, and the program is for {device.platform}")
-    elif partitioned:
+    elif device.partitioned:
         raise Declined("XLA cannot split a kernel over several devices; call it in shard_map")
     if obstacle := device.kernel_obstacle or compat.version_obstacle(platform):
         raise Declined(obstacle)

@@ -16,11 +16,13 @@ class Device:
         platform: JAX's lowering platform: "cpu", "cuda", "tpu", ...
         kind: JAX's `device_kind`.
         multiprocessors: A GPU's. Where the chip is not at hand, those of an H100 SXM.
+        partitioned: Whether XLA will split the call over several such devices.
     """
 
     platform: str
     kind: str
     multiprocessors: int = 132
+    partitioned: bool = False
 
     @property
     def is_hopper(self) -> bool:

@@ -94,7 +94,8 @@ def is_spread(jaxpr: Any, arrays: Iterable[Any]) -> bool:
 def _calls(jaxpr: Any, spread: bool) -> Iterator[tuple[Call, bool]]:
     """Yields each call, and whether XLA will split it over several devices."""
     for equation in equations_of(jaxpr):
-        if equation.primitive in (operator_p, inline_mark_p):
+        is_call = equation.primitive in (operator_p, inline_mark_p)
+        if is_call and equation.params["call"].operator.explained:
             mesh = equation.outvars[0].aval.sharding.mesh
             unsplit = [size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes]
             partitioned = spread if mesh.empty else any(size > 1 for size in unsplit)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 
 def _varying_axes(x: Any) -> frozenset[Any]:
@@ -108,6 +108,14 @@ def on_any_mesh(function: Callable[..., Any], result_specs: Any, *operands: Any)
         )
         # JAX cannot carry residuals out of auto_axes inside a shard_map over only some axes.
         return (jax.checkpoint(automatic) if mesh.manual_axes else automatic)(*operands)
+
+
+def split_first_axis(x: Any, mesh: Any, axes: tuple[str, ...]) -> Any:
+    """Reshards `x` over those of `axes` that are explicit: `shard_map` does only the others."""
+    if not mesh.explicit_axes:
+        return x
+    spec = PartitionSpec(tuple(axis for axis in axes if axis in mesh.explicit_axes))
+    return jax.sharding.reshard(x, NamedSharding(mesh, spec))
 
 
 def overlap(first: Any, second: Any) -> bool:

@@ -54,6 +54,7 @@ class Operator:
         prefer_xla: Why the automatic choice passes over the kernels, if it does.
         fold_batch: `(compute, operands, batched, **attributes) -> results`. Expresses `vmap` as
             one larger call of `compute(*operands)`; batch axes lead. May return NotImplemented.
+        explained: Whether `explain` lists it; not so a mere step of another operator.
     """
 
     name: str
@@ -63,6 +64,7 @@ class Operator:
     kernels: Mapping[str, Backend] = dataclasses.field(default_factory=dict)
     prefer_xla: str | None = None
     fold_batch: Callable[..., Any] | None = None
+    explained: bool = True
 
 
 @dataclasses.dataclass(frozen=True)

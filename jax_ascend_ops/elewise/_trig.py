@@ -71,26 +71,30 @@ def xla_path(native: _Function, general: _Function, shortcut: Shortcut) -> Backe
     def plan(device: Device, x: Any, **_: Any) -> str:
         if x.dtype == jnp.float64 or device.platform not in ("cpu", "tpu"):
             return "native"  # a GPU's own function is accurate, and fuses
-        return "polynomial" if device.platform == "cpu" else "branch-free polynomial"
+        if device.platform == "tpu":
+            return "branch-free polynomial"
+        # The faster search flattens x, which would move a split array between devices.
+        return "polynomial" + ", plain search" * (device.partitioned or not is_static(*x.shape))
 
     def run(form: str, x: jax.Array, *, dtype: np.dtype) -> jax.Array:
-        if form == "polynomial":
-            return lax.cond(_any_unusual(shortcut, x), general, shortcut.usual, x)
+        if form.startswith("polynomial"):
+            unusual = _any_unusual(shortcut, x, flatten=form == "polynomial")
+            return lax.cond(unusual, general, shortcut.usual, x)
         return native(x).astype(dtype) if form == "native" else general(x)
 
     return Backend(plan, run)
 
 
-def _any_unusual(shortcut: Shortcut, x: jax.Array) -> jax.Array:
+def _any_unusual(shortcut: Shortcut, x: jax.Array, *, flatten: bool) -> jax.Array:
     """Whether any element needs the long reduction, on a CPU."""
-    if not is_static(*x.shape):
-        return shortcut.is_unusual(x).any()
 
     def search() -> jax.Array:
+        if not flatten:
+            return shortcut.is_unusual(x).any()
         flat = x.reshape(-1)
         return any_by_rows(lambda start, stop: shortcut.is_unusual(flat[start:stop]), x.size)
 
-    if x.dtype != jnp.float32 or x.size < 2**16:
+    if x.dtype != jnp.float32 or (is_static(x.size) and x.size < 2**16):
         return search()
     # The sum of squares costs half as much as the search, and clears most arrays by itself.
     cleared = jnp.tensordot(x, x, x.ndim) < (HUGE / 2) ** 2

@@ -59,7 +59,8 @@ class Spans:
 def _plan_xla(device: Device, x: Any, y: Any, *, tile: int = 2**14) -> Spans | None:
     size = math.prod(x.shape)
     # On an accelerator one fused reduction beats branches that wait for the host or a new layout.
-    if device.platform != "cpu" or not is_static(size) or size == 0:
+    # Spans would also move the elements of split arrays between devices.
+    if device.platform != "cpu" or device.partitioned or not is_static(size) or size == 0:
         return None
     return Spans(tuple(stop for _, stop in tilings.growing_spans(size, tile, growth=8)))
 

@@ -5,8 +5,6 @@ import functools
 import importlib
 import importlib.util
 import itertools
-import os
-import platform
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,19 +15,11 @@ from jax_ascend_ops.core.errors import UnsupportedError
 from jax_ascend_ops.core.explain import explain
 from jax_ascend_ops.harness import timing
 from jax_ascend_ops.harness.check import local_kernels
+from jax_ascend_ops.harness.info import describe_machine
 from jax_ascend_ops.harness.suite import Suite, Workload, generator
 
 FORMAT = "jax_ascend_ops.bench"
 FORMAT_VERSION = 1
-
-
-def describe_machine() -> str:
-    device = local_device()
-    name = device.kind
-    if device.platform == "cpu":
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        name = f"CPU ({platform.machine()}, {cores} cores)"
-    return f"{name}, jax {jax.__version__}"
 
 
 def automatic_choice(workload: Workload, arrays: Sequence[jax.Array]) -> str:

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,8 @@ import jax
 from jax_ascend_ops.core.choice import KERNEL_PLATFORMS
 from jax_ascend_ops.core.device import local_device
 from jax_ascend_ops.core.errors import UnsupportedError
-from jax_ascend_ops.harness.compare import compare
+from jax_ascend_ops.core.operator import Request
+from jax_ascend_ops.harness.compare import Comparison, compare
 from jax_ascend_ops.harness.suite import Case, Suite
 from jax_ascend_ops.pallas import compat
 
@@ -24,6 +25,10 @@ class Outcome:
 
     status: str
     detail: str
+    error: float | None = None  # the largest difference between finite values
+
+    def __str__(self) -> str:
+        return f"{self.status:<9} {self.detail}"
 
 
 def local_kernels() -> list[str]:
@@ -46,50 +51,87 @@ def races_raise() -> Iterator[None]:
         raise RuntimeError(printed.getvalue())
 
 
-def _results(case: Case, implementation: str, seed: int, *, with_gradients: bool) -> Any:
-    def run(*arrays: jax.Array) -> Any:
-        gradients = case.gradient(*arrays, implementation=implementation) if with_gradients else ()
-        return case.function(*arrays, implementation=implementation), gradients
-
-    return jax.block_until_ready(jax.jit(run)(*case.arrays(seed)))
-
-
-_reference_results = functools.lru_cache(maxsize=2)(_results)
-
-
-def check_case(case: Case, implementation: str, seed: int = 0) -> Outcome:
-    """Runs `case` under jit, with its gradients unless that would mean interpreting it twice."""
-    with_gradients = bool(case.differentiable) and not implementation.startswith("interpret")
+def attempt(run: Callable[[], Any], judge: Callable[[Any], Comparison]) -> Outcome:
+    """The outcome of `judge(run())`, whatever `run` raises."""
     try:
         with races_raise():
-            values, gradients = _results(case, implementation, seed, with_gradients=with_gradients)
+            results = run()
     except UnsupportedError as reason:
         return Outcome("declined", str(reason).rpartition("): ")[2])
     except Exception as error:  # one broken kernel must not hide the others
         compat.reset_interpreter()
         return Outcome("FAILED", f"{type(error).__name__}: {error}")
-
-    wanted = _reference_results(case, "reference", seed, with_gradients=bool(case.differentiable))
-    comparison = compare(values, wanted[0], case.tolerance)
+    comparison = judge(results)
     if comparison.mismatch:
-        return Outcome("FAILED", comparison.mismatch)
-    if with_gradients and (
-        wrong := compare(gradients, wanted[1], case.gradient_tolerance).mismatch
-    ):
-        return Outcome("FAILED", f"gradient {wrong}")
-    return Outcome("passed", f"error {comparison.error:.2g}")
+        return Outcome("FAILED", comparison.mismatch, comparison.error)
+    return Outcome("passed", f"error {comparison.error:.2g}", comparison.error)
+
+
+def run_case(case: Case, implementation: str | None, arrays: Sequence[Any]) -> tuple[Any, Any]:
+    """The results under jit, and the gradients unless they would mean interpreting it twice."""
+    with_gradients = case.differentiable and not Request.of(implementation).interpreted
+
+    def run(*arrays: jax.Array) -> tuple[Any, Any]:
+        gradients = case.gradient(*arrays, implementation=implementation) if with_gradients else ()
+        return case.function(*arrays, implementation=implementation), gradients
+
+    return jax.block_until_ready(jax.jit(run)(*arrays))
+
+
+def judge_case(case: Case, got: tuple[Any, Any], wanted: tuple[Any, Any]) -> Comparison:
+    comparison = compare(got[0], wanted[0], case.tolerance)
+    if comparison.mismatch or not got[1]:
+        return comparison
+    wrong = compare(got[1], wanted[1], case.gradient_tolerance).mismatch
+    return Comparison(comparison.error, wrong and f"gradient {wrong}")
+
+
+@functools.lru_cache(maxsize=2)
+def _reference_results(case: Case, seed: int) -> tuple[Any, Any]:
+    return run_case(case, "reference", case.arrays(seed))
+
+
+def check_case(
+    case: Case,
+    implementation: str | None,
+    seed: int = 0,
+    keep: Callable[[tuple[Any, Any]], None] = lambda got: None,
+) -> Outcome:
+    """Holds `case` against the reference. `keep` is given what `run_case` returned."""
+
+    def judge(got: tuple[Any, Any]) -> Comparison:
+        keep(got)
+        return judge_case(case, got, _reference_results(case, seed))
+
+    return attempt(lambda: run_case(case, implementation, case.arrays(seed)), judge)
+
+
+class Table:
+    """Prints outcomes as they come, and counts them."""
+
+    def __init__(self) -> None:
+        self.counts: collections.Counter[str] = collections.Counter()
+        self._operator: str | None = None
+
+    def add(self, operator: str, case: str, implementation: str | None, outcome: Outcome) -> None:
+        if operator != self._operator:
+            print(operator)
+        self._operator = operator
+        self.counts[outcome.status] += 1
+        print(f"  {case:<38} {implementation or 'automatic':<14} {outcome}", flush=True)
+
+    def finish(self) -> bool:
+        """Prints the totals. Returns whether none failed."""
+        passed, failed, declined = (self.counts[each] for each in ("passed", "FAILED", "declined"))
+        print(f"{passed} passed, {failed} failed, {declined} declined")
+        return not failed
 
 
 def check(suites: Iterable[Suite], implementations: Sequence[str], seed: int) -> bool:
     """Prints a row for each case and implementation. Returns whether none failed."""
-    counts: collections.Counter[str] = collections.Counter()
+    table = Table()
     for suite in suites:
-        print(suite.operator)
         for case in suite.cases:
-            for implementation in implementations:
-                outcome = check_case(case, implementation, seed)
-                counts[outcome.status] += 1
-                row = f"  {case.name:<38} {implementation:<14} {outcome.status:<9} {outcome.detail}"
-                print(row, flush=True)
-    print(f"{counts['passed']} passed, {counts['FAILED']} failed, {counts['declined']} declined")
-    return not counts["FAILED"]
+            for name in implementations:
+                table.add(suite.operator, case.name, name, check_case(case, name, seed))
+    return table.finish()

@@ -1,32 +1,80 @@
 """The command line."""
 
 import argparse
+import dataclasses
 import json
 import os
 import pathlib
 from collections.abc import Callable, Sequence
 
+from jax_ascend_ops.core.files import UnreadableFile
 from jax_ascend_ops.core.operator import IMPLEMENTATIONS
+from jax_ascend_ops.harness import saved
 from jax_ascend_ops.harness.bench import bench
 from jax_ascend_ops.harness.cases import all_suites
-from jax_ascend_ops.harness.check import check, local_implementations
+from jax_ascend_ops.harness.check import check, local_implementations, local_kernels
+from jax_ascend_ops.harness.info import info
 from jax_ascend_ops.harness.overview import overview
+from jax_ascend_ops.harness.suite import Suite
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command. The exit status is 1 after a mismatch, and 2 for a wrong command line."""
-    options = _parser().parse_args(arguments)
-    operator = getattr(options, "operator", None)
-    suites = [suite for suite in all_suites() if operator in (None, suite.operator)]
-    if options.command == "check":
-        implementations = options.implementation or local_implementations()
-        return 0 if check(suites, implementations, options.seed) else 1
-    if options.command == "bench":
-        report = bench(suites, options.rounds)
-        if options.json:
-            options.json.write_text(json.dumps(report, indent=2) + "\n")
-        return 0
-    return 0 if overview(suites) else 1
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    try:
+        return 0 if options.run(options) else 1
+    except (argparse.ArgumentError, UnreadableFile) as error:
+        parser.error(str(error))
+
+
+def _suites(operator: str | None, *, timed: bool = False) -> list[Suite]:
+    """Looked up only after parsing, so that `info` and --help work without a device."""
+    suites = {suite.operator: suite for suite in all_suites() if suite.workloads or not timed}
+    if operator is not None and operator not in suites:
+        message = f"invalid choice: {operator!r} (choose an operator from {', '.join(suites)})"
+        raise argparse.ArgumentError(None, message)
+    return list(suites.values()) if operator is None else [suites[operator]]
+
+
+def _check(options: argparse.Namespace) -> bool:
+    suites, named = _suites(options.operator), options.implementation
+    if options.against:
+        if options.seed is not None:
+            raise argparse.ArgumentError(
+                None, "--against takes its inputs from the file: no --seed"
+            )
+        recording = saved.read(options.against)
+        cases = [case for case in recording.cases if options.operator in (None, case.operator)]
+        if not cases:
+            raise UnreadableFile(
+                f"{options.against} has no case of {options.operator or 'any kind'}"
+            )
+        recording = dataclasses.replace(recording, cases=cases)
+        return saved.replay(recording, suites, named or ["xla", *local_kernels()])
+    if not options.save:
+        return check(suites, named or local_implementations(), options.seed or 0)
+    if named and len(named) > 1:
+        raise argparse.ArgumentError(None, "--save records one --implementation")
+    recording, passed = saved.record(suites, named and named[0], options.seed or 0)
+    if not recording.cases:
+        print(f"nothing ran, so {options.save} was not written")
+        return False
+    saved.write(options.save, recording)
+    print(f"saved {len(recording.cases)} cases to {options.save}")
+    return passed
+
+
+def _bench(options: argparse.Namespace) -> bool:
+    report = bench(_suites(options.operator, timed=True), options.rounds)
+    if options.json:
+        options.json.write_text(json.dumps(report, indent=2) + "\n")
+    return True
+
+
+def _info(options: argparse.Namespace) -> bool:
+    info()
+    return True
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -34,23 +82,35 @@ def _parser() -> argparse.ArgumentParser:
         prog="python -m jax_ascend_ops",
         description="With no command: runs, checks and times each operator at a realistic size.",
     )
+    parser.set_defaults(run=lambda options: overview(all_suites()))
     commands = parser.add_subparsers(dest="command")
+    one_operator = "such as embedding_bag or sin; by default all"
 
     checker = commands.add_parser("check", help="compare every implementation with the reference")
-    checker.add_argument("operator", nargs="?", choices=[suite.operator for suite in all_suites()])
+    checker.set_defaults(run=_check)
+    checker.add_argument("operator", nargs="?", help=one_operator)
     checker.add_argument(
         "--implementation",
         action="append",
-        choices=[name for name in IMPLEMENTATIONS if name != "reference"],
+        choices=IMPLEMENTATIONS,
         help="check only this one; may be repeated",
     )
-    checker.add_argument("--seed", type=_at_least(0), default=0, help="draw other inputs")
+    checker.add_argument("--seed", type=_at_least(0), help="draw other inputs")
+    files = checker.add_mutually_exclusive_group()
+    files.add_argument(
+        "--save", type=_writable, metavar="FILE", help="record inputs and this machine's results"
+    )
+    files.add_argument(
+        "--against", type=pathlib.Path, metavar="FILE", help="compare with what --save recorded"
+    )
 
     timer = commands.add_parser("bench", help="time us beside plain jnp and PyTorch")
-    timed = [suite.operator for suite in all_suites() if suite.workloads]
-    timer.add_argument("operator", nargs="?", choices=timed)
+    timer.set_defaults(run=_bench)
+    timer.add_argument("operator", nargs="?", help=one_operator)
     timer.add_argument("--json", type=_writable, metavar="FILE", help="save the figures")
     timer.add_argument("--rounds", type=_at_least(1), default=9, help="turns for each contender")
+
+    commands.add_parser("info", help="print what a bug report needs").set_defaults(run=_info)
     return parser
 
 
@@ -66,6 +126,9 @@ def _at_least(least: int) -> Callable[[str], int]:
 def _writable(text: str) -> pathlib.Path:
     """Checked up front, so that minutes of measurements are not lost at the end."""
     path = pathlib.Path(text)
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+    needed = [path] * path.exists() + [path.resolve().parent] * (
+        path.is_file() or not path.exists()
+    )
+    if path.is_dir() or not path.parent.is_dir() or not all(os.access(x, os.W_OK) for x in needed):
         raise argparse.ArgumentTypeError(f"cannot write a file at {text}")
     return path

@@ -1,13 +1,35 @@
 """Comparing results, and saying how they differ."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ascend_ops.harness.suite import Tolerance
+
+@dataclasses.dataclass(frozen=True)
+class Tolerance:
+    """How far a float may be from the expected one: the sum of three terms. Default: exact.
+
+    Attributes:
+        ulps: Units in the last place of the expected value.
+        absolute: A fixed distance.
+        of_largest: A share of the expected array's largest finite magnitude, for sums that cancel.
+    """
+
+    ulps: float = 0
+    absolute: float = 0
+    of_largest: float = 0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not value >= 0:
+                raise ValueError(f"{name} must be 0 or more; got {value}")
+
+
+EXACT = Tolerance()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,14 +40,20 @@ class Comparison:
     mismatch: str | None
 
 
-def compare(actual: Any, expected: Any, tolerance: Tolerance) -> Comparison:
-    """Compares two pytrees of arrays. NaN matches NaN, and exact floats must agree in sign."""
+def compare(
+    actual: Any, expected: Any, tolerance: Tolerance | Callable[[np.dtype], Tolerance]
+) -> Comparison:
+    """Compares two pytrees of arrays, with one tolerance or that of each one's dtype.
+
+    NaN matches NaN, and exact floats must agree in sign.
+    """
     got, wanted = jax.tree.leaves_with_path(actual), jax.tree.leaves(expected)
     if len(got) != len(wanted):
         return Comparison(np.inf, f"{len(got)} results, expected {len(wanted)}")
     error, mismatches = 0.0, []
     for (path, x), y in zip(got, wanted, strict=True):
-        leaf = _compare_arrays(np.asarray(x), np.asarray(y), tolerance)
+        x, y = np.asarray(x), np.asarray(y)
+        leaf = _compare_arrays(x, y, tolerance(y.dtype) if callable(tolerance) else tolerance)
         error = max(error, leaf.error)
         if leaf.mismatch:
             mismatches.append(f"result{jax.tree_util.keystr(path)}: {leaf.mismatch}")
@@ -43,6 +71,9 @@ def _compare_arrays(actual: np.ndarray, expected: np.ndarray, tolerance: Toleran
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         got, wanted = (f"{x.dtype}{list(x.shape)}" for x in (actual, expected))
         return Comparison(np.inf, f"got {got}, expected {wanted}")
+    if actual.dtype.kind == "c":
+        parts = (np.stack([x.real, x.imag], -1) for x in (actual, expected))
+        return _compare_arrays(next(parts), next(parts), tolerance)
     with np.errstate(invalid="ignore"):
         a, b = actual.astype(np.float64), expected.astype(np.float64)
         finite = np.isfinite(a) & np.isfinite(b)
@@ -50,8 +81,9 @@ def _compare_arrays(actual: np.ndarray, expected: np.ndarray, tolerance: Toleran
         wrong = actual != expected
         if jnp.issubdtype(actual.dtype, jnp.floating):
             allowed = tolerance.absolute + tolerance.ulps * unit_in_last_place(b, actual.dtype)
+            allowed += tolerance.of_largest * np.abs(b).max(where=np.isfinite(b), initial=0)
             close = finite & (distance <= allowed)
-            if tolerance == Tolerance():
+            if tolerance == EXACT:
                 close &= np.signbit(a) == np.signbit(b)
             wrong = ~(close | (~finite & (a == b)) | (np.isnan(a) & np.isnan(b)))
     error = float(distance.max(initial=0))

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from jax_ascend_ops.harness import timing
-from jax_ascend_ops.harness.bench import automatic_choice, describe_machine, plain_contender
+from jax_ascend_ops.harness.bench import automatic_choice, plain_contender
 from jax_ascend_ops.harness.compare import compare
+from jax_ascend_ops.harness.info import describe_machine
 from jax_ascend_ops.harness.suite import Suite, generator
 
 _ROUNDS = 3

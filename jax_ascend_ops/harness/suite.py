@@ -10,16 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-
-@dataclasses.dataclass(frozen=True)
-class Tolerance:
-    """A float may be off by `ulps` units in its last place, plus `absolute`. Default: exact."""
-
-    ulps: float = 0
-    absolute: float = 0
-
-
-EXACT = Tolerance()
+from jax_ascend_ops.harness.compare import EXACT, Tolerance
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +18,7 @@ class Case:
     """A small seeded input on which every implementation must agree with the reference.
 
     Attributes:
+        name: Files of `check --save` refer to it, so a released case keeps its name and function.
         function: `(*arrays, implementation) -> results`. The first result is differentiated.
         make: Draws the arrays.
         differentiable: The positions of the arrays that have a gradient.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from typing import Any
 
 import jax
@@ -20,6 +21,8 @@ from jax_ascend_ops.indexer.reader import READ
 
 _VLLM_HEAD_DIM = 128
 _VLLM_FORMATS = {ROW_SCALED: "e4m3", MX_FP4: "e2m1"}
+_SERIALISED_VERSION = 1
+_SERIALISED_FIELDS = ("mode", "element_format", "round_scale", "x_scale")
 
 
 @functools.partial(
@@ -186,6 +189,30 @@ class IndexerCache:
         if quantiser.mode == ROW_SCALED:
             scales = lax.bitcast_convert_type(scales, jnp.float32)[:, None]
         return cls(codes.reshape(-1, width), scales, quantiser, size)
+
+
+def _serialise_format(static: tuple[Quantiser, int]) -> bytes:
+    quantiser, block_size = static
+    fields = {name: getattr(quantiser, name) for name in _SERIALISED_FIELDS}
+    return json.dumps({"version": _SERIALISED_VERSION, "block_size": block_size, **fields}).encode()
+
+
+def _deserialise_format(data: bytes) -> tuple[Quantiser, int]:
+    fields = json.loads(data)
+    if fields["version"] != _SERIALISED_VERSION:
+        raise ValueError(
+            f"this export holds an IndexerCache of version {fields['version']}, and this release "
+            f"reads version {_SERIALISED_VERSION}; upgrade jax_ascend_ops"
+        )
+    return Quantiser(**{name: fields[name] for name in _SERIALISED_FIELDS}), fields["block_size"]
+
+
+jax.export.register_pytree_node_serialization(
+    IndexerCache,
+    serialized_name="jax_ascend_ops.IndexerCache",
+    serialize_auxdata=_serialise_format,
+    deserialize_auxdata=_deserialise_format,
+)
 
 
 @functools.partial(jax.jit, static_argnames="request")

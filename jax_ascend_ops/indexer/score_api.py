@@ -15,6 +15,7 @@ from jax_ascend_ops.core.indexing import int32, iota, narrow
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.indexer.cache import IndexerCache
 from jax_ascend_ops.indexer.reader import SCORES
+from jax_ascend_ops.indexer.selection import BEST_POSITIONS
 
 
 def indexer_scores(
@@ -75,12 +76,17 @@ def lightning_indexer(
         int32 [B, Sq, top_k]: positions in the sequence, not slots. Best first, the lower position
         first on a tie, and -1 once a query sees no more keys.
     """
-    if (top_k := inputs.as_integer("top_k", top_k)) < 1:
-        raise ValueError(f"top_k must be at least 1; got {top_k}")
+    top_k = check_top_k(top_k)
     operands, rule = _check(
         q, weights, cache, block_table, lengths, causal, compress_ratio, residual
     )
     return _run(operands, rule=rule, top_k=top_k, request=Request.of(implementation))
+
+
+def check_top_k(top_k: Any) -> int:
+    if (top_k := inputs.as_integer("top_k", top_k)) < 1:
+        raise ValueError(f"top_k must be at least 1; got {top_k}")
+    return top_k
 
 
 class _Rule(NamedTuple):
@@ -148,14 +154,6 @@ def _limits(lengths: jax.Array, residual: jax.Array, queries: Any, keys: Any, ru
     return jnp.maximum(lengths + (residual - later[None]) // rule.compress_ratio, 0)
 
 
-def _best_positions(scores: jax.Array, limits: jax.Array, top_k: int) -> jax.Array:
-    count = jax.core.min_dim(top_k, scores.shape[2])
-    # top_k would put +0 before -0. It keeps ties in order, so masked keys come after all others.
-    _, positions = lax.top_k(jnp.where(scores == 0, 0, lax.stop_gradient(scores)), count)
-    positions = jnp.where(positions < limits[:, :, None], positions, -1)
-    return jnp.pad(positions, ((0, 0), (0, 0), (0, top_k - count)), constant_values=-1)
-
-
 @functools.partial(jax.jit, static_argnames=("rule", "top_k", "request"))
 def _run(operands: Any, *, rule: _Rule, top_k: int | None, request: Request) -> jax.Array:
     def run(q: Any, weights: Any, cache: IndexerCache, table: Any, lengths: Any, rest: Any) -> Any:
@@ -171,6 +169,10 @@ def _run(operands: Any, *, rule: _Rule, top_k: int | None, request: Request) -> 
             quantiser=cache._quantiser,
             block_size=cache.block_size,
         )
-        return scores if top_k is None else _best_positions(scores, limits, top_k)
+        if top_k is None:
+            return scores
+        return compute(
+            BEST_POSITIONS, Request(None), lax.stop_gradient(scores), limits, top_k=top_k
+        )
 
     return meshes.on_any_mesh(run, PartitionSpec(*meshes.spec_of(operands[0])[:2]), *operands)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ascend_ops as jao
-from jax_ascend_ops.harness.suite import EXACT, Case, Suite, Tolerance, Workload
+from jax_ascend_ops.harness.compare import EXACT, Tolerance
+from jax_ascend_ops.harness.suite import Case, Suite, Workload
 
 # Sums of a few dozen terms near 1, in any order, and then one rounding.
 _SUM = Tolerance(ulps=1, absolute=2e-5)

@@ -11,7 +11,8 @@ import numpy as np
 from jax_ascend_ops.core.device import local_device
 from jax_ascend_ops.fusion.api import fuse
 from jax_ascend_ops.fusion.matmul import matmul
-from jax_ascend_ops.harness.suite import Case, Suite, Tolerance, Workload
+from jax_ascend_ops.harness.compare import Tolerance
+from jax_ascend_ops.harness.suite import Case, Suite, Workload
 
 _Shapes = Sequence[tuple[int, ...]]
 

@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 
 import jax_ascend_ops as jao
-from jax_ascend_ops.harness.suite import Case, Suite, Tolerance, Workload
+from jax_ascend_ops.harness.compare import Tolerance
+from jax_ascend_ops.harness.suite import Case, Suite, Workload
 
 
 def _draw_cache(
@@ -49,6 +50,17 @@ def _write_case(
     return Case(name, function, make, transformed=transformed)
 
 
+def _typed_write_case() -> Case:
+    """The cache and its scales have FP8 dtypes, where the other cases have bytes."""
+    case = _write_case(0, "e4m3", jnp.bfloat16, 5, 64)
+
+    def make(rng: np.random.Generator) -> list[np.ndarray]:
+        codes, scales, *tokens = case.make(rng)
+        return [codes.view(jnp.float8_e4m3fn), scales.view(jnp.float8_e8m0fnu), *tokens]
+
+    return Case(f"{case.name}, FP8", case.function, make)
+
+
 _WRITE_CASES = [
     _write_case(1, "e4m3", jnp.bfloat16, 7, 128, transformed=True),
     _write_case(0, "e5m2", np.float16, 1, 32, spare=3, transformed=True),
@@ -57,6 +69,7 @@ _WRITE_CASES = [
     _write_case(2, "hifloat8", np.float16, 6, 64, x_scale=-0.3),
     _write_case(3, "e2m1", np.float16, 6, 128),
     _write_case(3, "e1m2", jnp.bfloat16, 6, 64, spare=1),
+    _typed_write_case(),
 ]
 
 

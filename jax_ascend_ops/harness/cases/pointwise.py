@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ascend_ops import elewise
-from jax_ascend_ops.harness.suite import EXACT, Case, Suite, Tolerance, Workload
+from jax_ascend_ops.harness.compare import EXACT, Tolerance
+from jax_ascend_ops.harness.suite import Case, Suite, Workload
 
 _F32, _F16, _I8 = np.float32, np.float16, np.int8
 

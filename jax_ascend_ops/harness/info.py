@@ -1,0 +1,66 @@
+"""`info`: what a bug report needs."""
+
+import collections
+import importlib.metadata
+import os
+import platform
+import re
+
+import jax
+
+from jax_ascend_ops.core.device import local_device
+from jax_ascend_ops.pallas import compat
+
+_PACKAGES = r"jax|jaxlib|jax.ascend.ops|jax.cuda.*|jax.rocm.*|libtpu.*|ml.dtypes|numpy|torch"
+# Not every JAX_ or XLA_ variable: some hold addresses or paths, and the report is for posting.
+_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "GLIBC_TUNABLES",
+    "JAX_PLATFORMS",
+    "LIBTPU_INIT_ARGS",
+    "XLA_FLAGS",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+)
+_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_disable_jit")
+
+
+def describe_machine() -> str:
+    device = local_device()
+    name = device.kind
+    if device.platform == "cpu":
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        name = f"CPU ({platform.machine()}, {cores} cores)"
+    return f"{name}, jax {jax.__version__}"
+
+
+def info() -> None:
+    """Prints it, even if JAX cannot start."""
+    installed = {each.name or "": each.version for each in importlib.metadata.distributions()}
+    rows = {
+        "python": f"{platform.python_version()} on {platform.platform()}",
+        **{name: installed[name] for name in sorted(installed) if re.fullmatch(_PACKAGES, name)},
+        **{name: jax.config.values[name] for name in _SETTINGS},
+        **{name: os.environ[name] for name in _VARIABLES if name in os.environ},
+    }
+    try:
+        rows |= _devices()
+    except (RuntimeError, AssertionError) as error:
+        rows["devices"] = f"JAX cannot start: {error!r}"
+    for name, value in rows.items():
+        print(f"{name}: {value}")
+
+
+def _devices() -> dict[str, str]:
+    kinds = collections.Counter(device.device_kind for device in jax.devices())
+    device = local_device()
+    obstacle = device.kernel_obstacle or compat.version_obstacle(device.platform)
+    if device.platform not in ("cuda", "tpu"):
+        obstacle = f"there are none for platform {device.platform}"
+    return {
+        "machine": describe_machine(),
+        "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
+        "backend": " ".join(jax.devices()[0].client.platform_version.split()),
+        "kernels": obstacle or "available",
+        "GPU interpreter": compat.version_obstacle("cuda") or "available",
+    }
