@@ -51,13 +51,14 @@ def faulty(x, *, implementation):
 
 SMALL = Workload(
     "small",
-    lambda rng: [[jnp.arange(4.0)]],
+    lambda rng, scale: [[jnp.arange(4.0 * scale)]],
     jao.elewise.sin,
     jnp.sin,
     lambda torch, x: torch.sin(x),
     32,
     Tolerance(ulps=5),
     headline=True,
+    tuned=True,
 )
 
 
@@ -73,7 +74,10 @@ def test_exit_status(monkeypatch, capsys, command, function, status):
 
 def test_bench_saves_its_figures(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(cli, "all_suites", lambda: [Suite("sin", [], [SMALL])])
-    assert cli.main(["bench", "sin", "--rounds", "1", "--json", str(tmp_path / "out.json")]) == 0
+    assert (
+        cli.main(["bench", "sin", "--quick", "--rounds", "1", "--json", str(tmp_path / "out.json")])
+        == 0
+    )
     report = json.loads((tmp_path / "out.json").read_text())
     assert (report["format"], report["version"]) == ("jax_ascend_ops.bench", 1)
     (result,) = report["results"]

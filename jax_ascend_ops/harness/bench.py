@@ -1,11 +1,11 @@
-"""The benchmark: ours beside plain jitted jnp and PyTorch."""
+"""The benchmark: ours beside its peers, and beside itself at a larger size."""
 
+import dataclasses
 import datetime
 import functools
-import importlib
-import importlib.util
-import itertools
-from collections.abc import Iterable, Sequence
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,13 +13,28 @@ import jax
 from jax_ascend_ops.core.device import local_device
 from jax_ascend_ops.core.errors import UnsupportedError
 from jax_ascend_ops.core.explain import explain
-from jax_ascend_ops.harness import timing
+from jax_ascend_ops.harness import device_timing, peers, timing
 from jax_ascend_ops.harness.check import local_kernels
 from jax_ascend_ops.harness.info import describe_machine
-from jax_ascend_ops.harness.suite import Suite, Workload, generator
+from jax_ascend_ops.harness.suite import Suite, Workload
 
 FORMAT = "jax_ascend_ops.bench"
 FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What `bench` times.
+
+    Attributes:
+        rounds: Turns for each contender.
+        torch_compile: Whether that peer is timed; it takes seconds to compile each case.
+        scale: If not 1, each case is timed beside itself at this many times its size.
+    """
+
+    rounds: int
+    torch_compile: bool = True
+    scale: int = 1
 
 
 def automatic_choice(workload: Workload, arrays: Sequence[jax.Array]) -> str:
@@ -27,31 +42,30 @@ def automatic_choice(workload: Workload, arrays: Sequence[jax.Array]) -> str:
     return "+".join(dict.fromkeys(call.implementation for call in calls))
 
 
-def plain_contender(workload: Workload, inputs: Any) -> timing.Contender:
-    converted = [workload.for_plain(*arrays) for arrays in inputs]
-    program = workload.plain_program().lower(*converted[0]).compile()  # called as ours is
-    return timing.in_turn(program, converted, workload.donated)
-
-
-def bench(suites: Iterable[Suite], rounds: int) -> dict[str, Any]:
+def bench(suites: Iterable[Suite], settings: Settings) -> dict[str, Any]:
     """Prints a row for each workload as it finishes, and returns the report that --json saves."""
-    torch = _torch_for_this_device()
-    copy_rate = timing.copy_bandwidth(rounds)
+    torch = peers.torch_for_this_device()
+    copy_rate = timing.copy_bandwidth(functools.partial(median_seconds, rounds=settings.rounds))
     peer = "no PyTorch" if torch is None else f"PyTorch {torch.__version__}"
     print(f"{describe_machine()}, {peer}; a copy moves {copy_rate / 1e9:.1f} GB/s")
-    print(
-        f"{'case':<42} {'runs':<11}{'ms':>9}{'GB/s':>8}{'of copy':>9}{'temp MB':>9}"
-        f"{'vs jnp':>9}{'vs torch':>10}{'compiled':>10}"
-    )
-    results = []
-    host_seconds: dict[str, float] = {}
+    print(_PEER_HEADING if settings.scale == 1 else _GROWTH_HEADING)
+    results, failures, host_seconds = [], {}, {}
     for suite in suites:
+        rows = []
         for workload in suite.workloads:
-            results.append({"operator": suite.operator, **_measure(workload, torch, rounds)})
-            _print_rows(results[-1], copy_rate)
-        for name, work in suite.host_work.items():
-            host_seconds |= timing.median_seconds({name: work}, rounds)
-            print(f"{name:<42} {'python':<11}{host_seconds[name] * 1e3:>9.3f}")
+            try:
+                rows.append({"operator": suite.operator, **_measure(workload, torch, settings)})
+            except Exception as error:  # one broken kernel must not cost the other figures
+                failures[workload.name] = f"{type(error).__name__}: {error}"
+                print(f"{workload.name:<42} FAILED {failures[workload.name][:500]}", flush=True)
+            else:
+                print(_row(rows[-1], copy_rate), flush=True)
+        results += rows
+        if settings.scale == 1:
+            _print_summary(suite.operator, rows)
+            for name, prepare in suite.host_work.items():
+                host_seconds[name] = timing.median_seconds({name: prepare()}, settings.rounds)[name]
+                print(f"{name:<42} {'python':<11}{host_seconds[name] * 1e3:>9.3f}")
     return {
         "format": FORMAT,
         "version": FORMAT_VERSION,
@@ -60,82 +74,110 @@ def bench(suites: Iterable[Suite], rounds: int) -> dict[str, Any]:
         "torch": None if torch is None else str(torch.__version__),
         "copy_bytes_per_second": copy_rate,
         "results": results,
+        "failures": failures,
         "host_seconds": host_seconds,
     }
 
 
-def _measure(workload: Workload, torch: Any, rounds: int) -> dict[str, Any]:
-    inputs = workload.make(generator(workload.name, 0))
+def median_seconds(contenders: Mapping[str, timing.Contender], rounds: int) -> dict[str, float]:
+    """On a GPU by its own clock, and elsewhere by the host's."""
+    if local_device().platform == "cuda":
+        if seconds := device_timing.median_seconds(contenders, rounds):
+            return dict(seconds)
+        print("the profiler did not see every contender on the GPU; using the host's clock")
+    return timing.median_seconds(contenders, rounds)
 
-    chosen = automatic_choice(workload, inputs[0])
-    ours = workload.program(None).lower(*inputs[0]).compile()
-    programs = {"ours": ours}
+
+def _compiled(workload: Workload, implementation: Any, inputs: Any) -> tuple[timing.Contender, int]:
+    """A contender, and its temporary bytes."""
+    program = workload.program(implementation).lower(*inputs[0]).compile()
+    memory = program.memory_analysis()
+    return timing.in_turn(program, inputs, workload.donated), memory.temp_size_in_bytes
+
+
+def _measure(workload: Workload, torch: Any, settings: Settings) -> dict[str, Any]:
+    inputs = workload.inputs()
+    jax.clear_caches()  # so that nothing is traced or compiled already
+    start = time.perf_counter()
+    ours, temporary_bytes = _compiled(workload, None, inputs)
+    result: dict[str, Any] = {
+        "case": workload.name,
+        "compile_seconds": time.perf_counter() - start,
+        "implementation": automatic_choice(workload, inputs[0]),
+        "bytes_moved": workload.bytes_moved,
+        "temporary_bytes": temporary_bytes,
+        "has_peers": workload.plain is not None,
+    }
+    contenders: dict[str, Callable[[], Any]] = {"ours": ours}
+    if settings.scale != 1:
+        larger = workload.inputs(settings.scale)
+        contenders["scaled"], result["scaled_temporary_bytes"] = _compiled(workload, None, larger)
+        return result | {
+            "scale": settings.scale,
+            "seconds": median_seconds(contenders, settings.rounds),
+        }
+
     # On an accelerator the candidate that was passed over is timed too, to test that choice.
     kernels = local_kernels()
-    for other in [name for name in ("xla", *kernels) if name != chosen] if kernels else ():
+    for other in {"xla", *kernels} - {result["implementation"]} if kernels else ():
         try:
-            programs[other] = workload.program(other).lower(*inputs[0]).compile()
+            contenders[other], _ = _compiled(workload, other, inputs)
         except UnsupportedError:
             continue
-    contenders = {name: timing.in_turn(f, inputs, workload.donated) for name, f in programs.items()}
-    contenders["jnp"] = plain_contender(workload, inputs)
+    contenders["jnp"] = peers.plain_contender(workload, inputs)
     if torch is not None and workload.torch is not None:
-        contenders |= _torch_contenders(torch, workload, inputs)
-    memory = ours.memory_analysis()
-    return {
-        "case": workload.name,
-        "implementation": chosen,
-        "bytes_moved": workload.bytes_moved,
-        "temporary_bytes": memory.temp_size_in_bytes,
-        "seconds": timing.median_seconds(contenders, rounds),
-    }
+        contenders |= peers.torch_contenders(
+            torch, workload, inputs, compiled=settings.torch_compile
+        )
+    return result | {"seconds": median_seconds(contenders, settings.rounds)}
 
 
-def _torch_for_this_device() -> Any:
-    if importlib.util.find_spec("torch") is None:
-        return None
-    torch, device = importlib.import_module("torch"), local_device().platform
-    return torch if device == "cpu" or (device == "cuda" and torch.cuda.is_available()) else None
-
-
-def _torch_contenders(torch: Any, workload: Workload, inputs: Any) -> dict[str, timing.Contender]:
-    # The very same buffers, so that where memory lies favours nobody.
-    tensors = [[torch.from_dlpack(x) for x in arrays] for arrays in inputs]
-    state = [x.clone() for x in tensors[0][: workload.donated]]
-    sets = itertools.cycle([state + each[workload.donated :] for each in tensors])
-    on_gpu = local_device().platform == "cuda"
-
-    def run(function: Any) -> Any:
-        result = function(torch, *next(sets))
-        if on_gpu:
-            torch.cuda.synchronize()
-        return result
-
-    contenders: dict[str, timing.Contender] = {"torch": functools.partial(run, workload.torch)}
-    if workload.compile_torch:
-        compiled = functools.partial(run, torch.compile(workload.torch, dynamic=False))
-        try:
-            compiled()
-        except RuntimeError as error:  # it needs a C++ compiler, for one
-            print(f"torch.compile is left out: {str(error).splitlines()[0]}")
-        else:
-            contenders["torch.compile"] = compiled
-    return contenders
-
-
-def _print_rows(result: dict[str, Any], copy_rate: float) -> None:
+def against_fastest_peer(result: Mapping[str, Any], name: str = "ours") -> float:
     seconds = result["seconds"]
-    for name in [name for name in seconds if name not in ("jnp", "torch", "torch.compile")]:
-        time, is_default = seconds[name], name == "ours"
-        rate = (result["bytes_moved"] or 0) / time
+    return float(min(seconds[peer] for peer in peers.NAMES if peer in seconds) / seconds[name])
+
+
+_PEER_HEADING = (
+    f"{'case':<42} {'runs':<11}{'ms':>9}{'GB/s':>8}{'of copy':>8}{'temp MB':>8}{'compile s':>10}"
+    f"{'vs jnp':>9}{'torch':>9}{'compiled':>9}{'fastest':>9}"
+)
+_GROWTH_HEADING = (
+    f"{'case':<42} {'runs':<11}{'ms':>9}{'scaled':>10}{'growth':>9}{'temp MB':>9}{'scaled':>9}"
+)
+
+
+def _row(result: Mapping[str, Any], copy_rate: float) -> str:
+    seconds = result["seconds"]
+    if "scaled" in seconds:
+        return (
+            f"{result['case']:<42} {result['implementation']:<11}{seconds['ours'] * 1e3:>9.3f}"
+            f"{seconds['scaled'] * 1e3:>10.3f}{seconds['scaled'] / seconds['ours']:>8.1f}x"
+            f"{result['temporary_bytes'] / 1e6:>9.1f}{result['scaled_temporary_bytes'] / 1e6:>9.1f}"
+        )
+    lines = []
+    for name in [name for name in seconds if name not in peers.NAMES]:
+        rate = (result["bytes_moved"] or 0) / seconds[name]
+        title, runs, costs = "", name, ""
+        if name == "ours":
+            title, runs = result["case"], result["implementation"]
+            costs = f"{result['temporary_bytes'] / 1e6:>8.1f}{result['compile_seconds']:>10.2f}"
         cells = [
-            f"{result['case'] if is_default else '':<42}",
-            f" {result['implementation'] if is_default else name:<11}",
-            f"{time * 1e3:>9.3f}",
-            f"{rate / 1e9:>8.1f}{rate / copy_rate:>9.0%}" if rate else f"{'-':>8}{'-':>9}",
-            f"{result['temporary_bytes'] / 1e6:>9.1f}" if is_default else f"{'-':>9}",
-            f"{seconds['jnp'] / time:>8.2f}x",
+            f"{title:<42} {runs:<11}{seconds[name] * 1e3:>9.3f}",
+            f"{rate / 1e9:>8.1f}{rate / copy_rate:>8.0%}" if rate else f"{'-':>8}{'-':>8}",
+            f"{costs:>18}",
         ]
-        for peer in ("torch", "torch.compile"):
-            cells.append(f"{seconds[peer] / time:>9.2f}x" if peer in seconds else f"{'-':>10}")
-        print("".join(cells), flush=True)
+        for peer in peers.NAMES:
+            cells.append(
+                f"{seconds[peer] / seconds[name]:>8.2f}x" if peer in seconds else f"{'-':>9}"
+            )
+        lines.append("".join(cells) + f"{against_fastest_peer(result, name):>8.2f}x")
+    return "\n".join(lines)
+
+
+def _print_summary(operator: str, results: Sequence[Mapping[str, Any]]) -> None:
+    ratios = [against_fastest_peer(result) for result in results if result["has_peers"]]
+    if len(ratios) > 2:
+        print(
+            f"{operator} against the fastest peer, over {len(ratios)} cases: geometric mean "
+            f"{statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x"
+        )

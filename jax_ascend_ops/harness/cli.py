@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from jax_ascend_ops.core.files import UnreadableFile
 from jax_ascend_ops.core.operator import IMPLEMENTATIONS
 from jax_ascend_ops.harness import saved
-from jax_ascend_ops.harness.bench import bench
+from jax_ascend_ops.harness.bench import Settings, bench
 from jax_ascend_ops.harness.cases import all_suites
 from jax_ascend_ops.harness.check import check, local_implementations, local_kernels
 from jax_ascend_ops.harness.info import info
 from jax_ascend_ops.harness.overview import overview
-from jax_ascend_ops.harness.suite import Suite
+from jax_ascend_ops.harness.suite import Suite, Workload
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -66,10 +66,23 @@ def _check(options: argparse.Namespace) -> bool:
 
 
 def _bench(options: argparse.Namespace) -> bool:
-    report = bench(_suites(options.operator, timed=True), options.rounds)
+    def is_wanted(workload: Workload) -> bool:
+        return options.match in workload.name and (workload.tuned or not options.quick)
+
+    suites = [
+        dataclasses.replace(
+            suite,
+            workloads=list(filter(is_wanted, suite.workloads)),
+            host_work={name: f for name, f in suite.host_work.items() if options.match in name},
+        )
+        for suite in _suites(options.operator, timed=True)
+    ]
+    if not any(suite.workloads or suite.host_work for suite in suites):
+        raise argparse.ArgumentError(None, f"no case to time has {options.match!r} in its name")
+    report = bench(suites, Settings(options.rounds, not options.quick, options.scale))
     if options.json:
         options.json.write_text(json.dumps(report, indent=2) + "\n")
-    return True
+    return not report["failures"]
 
 
 def _info(options: argparse.Namespace) -> bool:
@@ -109,6 +122,13 @@ def _parser() -> argparse.ArgumentParser:
     timer.add_argument("operator", nargs="?", help=one_operator)
     timer.add_argument("--json", type=_writable, metavar="FILE", help="save the figures")
     timer.add_argument("--rounds", type=_at_least(1), default=9, help="turns for each contender")
+    timer.add_argument(
+        "--match", default="", metavar="TEXT", help="only cases with this in the name"
+    )
+    timer.add_argument("--quick", action="store_true", help="the main cases, without torch.compile")
+    timer.add_argument(
+        "--scale", type=_at_least(1), default=1, help="time each case beside one so much larger"
+    )
 
     commands.add_parser("info", help="print what a bug report needs").set_defaults(run=_info)
     return parser

@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 
 from jax_ascend_ops.harness import timing
-from jax_ascend_ops.harness.bench import automatic_choice, plain_contender
+from jax_ascend_ops.harness.bench import automatic_choice
 from jax_ascend_ops.harness.compare import compare
 from jax_ascend_ops.harness.info import describe_machine
-from jax_ascend_ops.harness.suite import Suite, generator
+from jax_ascend_ops.harness.peers import plain_contender
+from jax_ascend_ops.harness.suite import Suite
 
 _ROUNDS = 3
 
@@ -17,7 +18,7 @@ def overview(suites: Iterable[Suite]) -> bool:
     print(f"{'case':<42} {'runs':<11}{'max error':>10}{'ms':>9}{'vs plain jnp':>14}")
     all_match = True
     for workload in (each for suite in suites for each in suite.workloads if each.headline):
-        inputs = workload.make(generator(workload.name, 0))
+        inputs = workload.inputs()
         ours, reference = workload.program(None), workload.program("reference")
         contenders = {
             "ours": timing.in_turn(ours, inputs, workload.donated),

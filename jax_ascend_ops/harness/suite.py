@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ascend_ops.harness.compare import EXACT, Tolerance
+
+_BEYOND_CACHES_BYTES = 2**27
+_MOST_SETS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,19 +56,19 @@ class Workload:
     """A realistic input to time.
 
     Attributes:
-        make: Draws several sets of arrays. They are used in turn, so that caches do not serve them.
+        make: `(rng, scale)` draws sets of arrays, `scale` times the usual size. They are used in
+            turn, so that caches do not serve them.
         ours: `(*arrays, implementation) -> results`.
         plain: The same work as a competent user would write it in jnp; None for our reference.
         torch: `(torch, *tensors)`, the same work in PyTorch; None if it has no such formats.
         bytes_moved: What must be read and written at the least; None if that says little.
         headline: Whether the main job runs it.
         donated: How many leading arrays are updated in place; the results take their places.
-        for_plain: Converts a set of arrays to what `plain` takes.
-        compile_torch: Whether `torch.compile` of `torch` is timed too.
+        tuned: Whether `tune` sweeps it, and `bench --quick` times it.
     """
 
     name: str
-    make: Callable[[np.random.Generator], Sequence[Sequence[jax.Array]]]
+    make: Callable[[np.random.Generator, int], Sequence[Sequence[jax.Array]]]
     ours: Callable[..., Any]
     plain: Callable[..., Any] | None
     torch: Callable[..., Any] | None
@@ -72,10 +76,12 @@ class Workload:
     tolerance: Tolerance = EXACT
     headline: bool = False
     donated: int = 0
-    for_plain: Callable[..., Sequence[jax.Array]] = lambda *arrays: arrays
-    compile_torch: bool = False
+    tuned: bool = False
 
-    def program(self, implementation: str | None) -> Any:
+    def inputs(self, scale: int = 1) -> Sequence[Sequence[jax.Array]]:
+        return self.make(generator(self.name, 0), scale)
+
+    def program(self, implementation: Any) -> Any:
         """`ours` under jit."""
         function = functools.partial(self.ours, implementation=implementation)
         return jax.jit(function, donate_argnums=range(self.donated))
@@ -91,14 +97,39 @@ class Suite:
     """Everything that the harness runs for one operator.
 
     Attributes:
-        host_work: By name, work in Python that `bench` times alone, as it has no peer.
+        host_work: By name, what prepares work in Python that `bench` times alone, as it has no peer.
     """
 
     operator: str
     cases: Sequence[Case]
     workloads: Sequence[Workload] = ()
-    host_work: Mapping[str, Callable[[], Any]] = dataclasses.field(default_factory=dict)
+    host_work: Mapping[str, Callable[[], Callable[[], Any]]] = dataclasses.field(
+        default_factory=dict
+    )
 
 
 def generator(name: str, seed: int) -> np.random.Generator:
     return np.random.default_rng([seed, zlib.crc32(name.encode())])
+
+
+def normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any = np.float32) -> jax.Array:
+    """Standard normal values. Beyond some millions they repeat, as drawing them takes seconds."""
+    size = math.prod(shape)
+    values = rng.standard_normal(min(size, 4_000_037), np.float32).astype(dtype)
+    return jnp.array(np.resize(values, size).reshape(shape))
+
+
+def rotating(draw: Callable[[], Sequence[Any]], bytes_read: int, at_least: int = 1) -> list[Any]:
+    """So many sets of arrays that a set has left the caches when its turn comes again."""
+    count = min(max(-(-_BEYOND_CACHES_BYTES // bytes_read), at_least), _MOST_SETS)
+    return [[x if isinstance(x, jax.Array) else jnp.array(x) for x in draw()] for _ in range(count)]
+
+
+def eager_call(function: Callable[..., Any], *arrays: Any, **options: Any) -> Callable[[], Any]:
+    """`host_work` that calls `function` on JAX arrays with no jit around it, and waits."""
+
+    def prepare() -> Callable[[], Any]:
+        operands = jax.tree.map(jnp.asarray, arrays)
+        return lambda: jax.block_until_ready(function(*operands, **options))
+
+    return prepare

@@ -5,7 +5,7 @@ import itertools
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,21 +29,28 @@ def in_turn(
     state = [jnp.copy(x) for x in inputs[0][:donated]]
 
     def call() -> Any:
-        results = jax.block_until_ready(function(*state, *next(sets)))
+        results = function(*state, *next(sets))
+        for result in (results,) if isinstance(results, jax.Array) else jax.tree.leaves(results):
+            result.block_until_ready()  # jax.block_until_ready would add microseconds
         state[:] = results[:donated] if donated else ()
         return results
 
     return call
 
 
+def shuffled_turns(names: Collection[str], rounds: int) -> Iterator[str]:
+    """Each name once in every round, and none always after the same one."""
+    order = random.Random(0)
+    for _ in range(rounds):
+        yield from order.sample(list(names), len(names))
+
+
 def median_seconds(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
     """Gives each contender a warm turn in every round, so that drift in the machine hits all."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    order = random.Random(0)  # so that none always follows the same one
-    for _ in range(rounds):
-        for name, contender in order.sample(list(contenders.items()), len(contenders)):
-            _time_for(contender, _WARM_UP_SECONDS)
-            samples[name] += _time_for(contender, _SECONDS_PER_TURN)
+    for name in shuffled_turns(contenders, rounds):
+        _time_for(contenders[name], _WARM_UP_SECONDS)
+        samples[name] += _time_for(contenders[name], _SECONDS_PER_TURN)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
@@ -58,7 +65,7 @@ def _time_for(contender: Contender, seconds: float) -> list[float]:
     return times
 
 
-def copy_bandwidth(rounds: int) -> float:
+def copy_bandwidth(measure: Callable[[Mapping[str, Contender]], dict[str, float]]) -> float:
     """Bytes read and written each second when 256 MB are copied into a buffer that exists."""
     source = jnp.arange(2**26, dtype=jnp.float32)
     buffers = [jnp.zeros_like(source)]
@@ -70,4 +77,4 @@ def copy_bandwidth(rounds: int) -> float:
     def copy() -> None:
         buffers.append(overwrite(buffers.pop(), source).block_until_ready())
 
-    return 2 * source.nbytes / median_seconds({"copy": copy}, rounds)["copy"]
+    return 2 * source.nbytes / measure({"copy": copy})["copy"]

@@ -1,16 +1,16 @@
-"""Cases and workloads of the bag functions."""
+"""Cases of the bag functions."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_ascend_ops as jao
+from jax_ascend_ops.harness.cases._bag_workloads import WORKLOADS
 from jax_ascend_ops.harness.compare import EXACT, Tolerance
-from jax_ascend_ops.harness.suite import Case, Suite, Workload
+from jax_ascend_ops.harness.suite import Case, Suite, eager_call
 
 # Sums of a few dozen terms near 1, in any order, and then one rounding.
 _SUM = Tolerance(ulps=1, absolute=2e-5)
@@ -133,111 +133,12 @@ _RENORM_CASES = [
     _renorm_case(0, np.float16, float("inf")),
 ]
 
-_ROWS, _WIDTH, _BAGS, _POSITIONS = 500_000, 128, 4096, 131_072
-_FORWARD_BYTES = 4 * (_POSITIONS * (_WIDTH + 1) + _BAGS * (_WIDTH + 1))
-
-
-def _draw_workload(rng: np.random.Generator, *, ragged: bool, cotangent: bool) -> list[Any]:
-    """Uniform indices; ragged bags are cut at uniform positions, so their lengths vary widely."""
-    table = jnp.array(rng.standard_normal((_ROWS, _WIDTH), np.float32))
-    sets = []
-    for _ in range(5):
-        indices = rng.integers(0, _ROWS, _POSITIONS, np.int32)
-        offsets = np.sort(np.append(rng.integers(0, _POSITIONS, _BAGS - 1, np.int32), np.int32(0)))
-        arrays: list[Any] = [indices, offsets] if ragged else [indices.reshape(_BAGS, -1)]
-        if cotangent:
-            arrays.append(rng.standard_normal((_BAGS, _WIDTH), np.float32))
-        sets.append([table, *map(jnp.array, arrays)])
-    return sets
-
-
-def _plain_owners(offsets: jax.Array) -> tuple[jax.Array, jax.Array]:
-    lengths = jnp.diff(offsets, append=_POSITIONS)
-    return jnp.repeat(jnp.arange(_BAGS), lengths, total_repeat_length=_POSITIONS), lengths[:, None]
-
-
-def _plain_bag(mode: str, table: Any, indices: Any, offsets: Any = None) -> jax.Array:
-    if offsets is None:
-        return getattr(table[indices], mode)(1)
-    owners, lengths = _plain_owners(offsets)
-    if mode == "max":
-        y = jax.ops.segment_max(table[indices], owners, _BAGS, indices_are_sorted=True)
-        return jnp.where(lengths > 0, y, 0)
-    y = jax.ops.segment_sum(table[indices], owners, _BAGS, indices_are_sorted=True)
-    return y / jnp.maximum(lengths, 1) if mode == "mean" else y
-
-
-def _forward_workload(mode: str, *, ragged: bool) -> Workload:
-    return Workload(
-        f"embedding_bag {mode}, {'ragged' if ragged else '2-D'}",
-        functools.partial(_draw_workload, ragged=ragged, cotangent=False),
-        functools.partial(jao.embedding_bag, mode=mode),
-        functools.partial(_plain_bag, mode),
-        lambda torch, table, *lists: torch.nn.functional.embedding_bag(
-            lists[0], table, *lists[1:], mode=mode
-        ),
-        _FORWARD_BYTES,
-        tolerance=EXACT if mode == "max" else Tolerance(ulps=4, absolute=1e-4),
-        headline=ragged and mode == "sum",
-    )
-
-
-def _with_dense_gradient(bag: Callable[..., Any]) -> Callable[..., Any]:
-    def run(table: Any, indices: Any, offsets: Any, cotangent: Any, **options: Any) -> Any:
-        y, pull_back = jax.vjp(lambda table: bag(table, indices, offsets, **options), table)
-        return y, pull_back(cotangent)
-
-    return run
-
-
-def _with_sparse_gradient(*arrays: Any, implementation: Any) -> Any:
-    *operands, cotangent = arrays
-    options: dict[str, Any] = {"mode": "sum", "implementation": implementation}
-    gradient = jao.embedding_bag_sparse_grad(cotangent, *operands, **options)
-    return jao.embedding_bag(*operands, **options), gradient
-
-
-def _plain_with_sparse_gradient(table: Any, indices: Any, offsets: Any, cotangent: Any) -> Any:
-    rows, places = jnp.unique(indices, return_inverse=True, size=_POSITIONS, fill_value=_ROWS)
-    values = jax.ops.segment_sum(cotangent[_plain_owners(offsets)[0]], places, _POSITIONS)
-    return _plain_bag("sum", table, indices, offsets), (rows, values)
-
-
-def _torch_with_gradient(torch: Any, *tensors: Any, sparse: bool) -> Any:
-    table, indices, offsets, cotangent = tensors
-    table.requires_grad_()
-    y = torch.nn.functional.embedding_bag(indices, table, offsets, mode="sum", sparse=sparse)
-    (gradient,) = torch.autograd.grad(y, table, cotangent)
-    return y, gradient.coalesce() if sparse else gradient
-
-
-_draw_with_cotangent = functools.partial(_draw_workload, ragged=True, cotangent=True)
-_DENSE_WORKLOAD = Workload(
-    "embedding_bag sum + dense gradient",
-    _draw_with_cotangent,
-    _with_dense_gradient(functools.partial(jao.embedding_bag, mode="sum")),
-    _with_dense_gradient(functools.partial(_plain_bag, "sum")),
-    functools.partial(_torch_with_gradient, sparse=False),
-    _FORWARD_BYTES + 4 * _WIDTH * (_BAGS + _ROWS),
+_EAGER = eager_call(
+    jao.embedding_bag, np.ones((100, 16), np.float32), np.arange(40), np.arange(0, 40, 5)
 )
-_SPARSE_WORKLOAD = Workload(
-    "embedding_bag sum + sparse gradient",
-    _draw_with_cotangent,
-    _with_sparse_gradient,
-    _plain_with_sparse_gradient,
-    functools.partial(_torch_with_gradient, sparse=True),
-    _FORWARD_BYTES + 4 * (_WIDTH * _BAGS + (_WIDTH + 1) * _POSITIONS),
-    tolerance=Tolerance(ulps=4, absolute=1e-4),
-    headline=True,
-)
-_FORWARD_WORKLOADS = [
-    _forward_workload(mode, ragged=ragged)
-    for ragged in (True, False)
-    for mode in ("sum", "mean", "max")
-]
 
 SUITES = [
-    Suite("embedding_bag", _BAG_CASES, [*_FORWARD_WORKLOADS, _DENSE_WORKLOAD, _SPARSE_WORKLOAD]),
+    Suite("embedding_bag", _BAG_CASES, WORKLOADS, {"eager embedding_bag, 40 indices": _EAGER}),
     Suite("embedding_bag_sparse_grad", _SPARSE_CASES),
     Suite("embedding_renorm", _RENORM_CASES),
 ]

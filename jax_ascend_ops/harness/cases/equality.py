@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ascend_ops as jao
-from jax_ascend_ops.harness.suite import Case, Suite, Workload
+from jax_ascend_ops.harness.suite import Case, Suite, Workload, eager_call, normal, rotating
 
 
 def _draw(rng: np.random.Generator, *, shape: tuple[int, ...], dtype: Any) -> list[np.ndarray]:
@@ -39,27 +39,37 @@ _CASES = [
     _case((129,), np.bool_),
 ]
 
-_SIZE = 2**24
 
+def _workload(log_size: int, dtype: Any = np.float32, differing: str | None = None) -> Workload:
+    def make(rng: np.random.Generator, scale: int) -> list[Any]:
+        def pair() -> list[Any]:
+            x = np.array(normal(rng, (scale << log_size,)) * 16).astype(dtype)
+            y = x.copy()
+            y[len(y) // 2 if differing == "middle" else 0] += differing is not None
+            return [x, y]
 
-def _draw_workload(rng: np.random.Generator, *, equal: bool) -> list[Any]:
-    x = rng.standard_normal(_SIZE, np.float32)
-    y = x.copy()
-    y[0] += not equal
-    return [[jnp.array(x), jnp.array(y)]]  # far larger than any cache
+        return rotating(pair, scale * size)
 
-
-_WORKLOADS = [
-    Workload(
-        f"tensor_equal, {'equal' if equal else 'first element differs'}",
-        functools.partial(_draw_workload, equal=equal),
+    size = 2 * np.dtype(dtype).itemsize << log_size
+    outcome = f"{differing} differs" if differing else "equal"
+    is_main = (log_size, dtype) == (24, np.float32) and differing != "middle"
+    return Workload(
+        f"tensor_equal, 2^{log_size} {np.dtype(dtype)}, {outcome}",
+        make,
         jao.tensor_equal,
         jnp.array_equal,
         lambda torch, x, y: torch.equal(x, y),
-        8 * _SIZE if equal else None,
-        headline=True,
+        None if differing else size,
+        headline=is_main,
+        tuned=log_size > 24 or (is_main and not differing),
     )
-    for equal in (True, False)
-]
 
-SUITES = [Suite("tensor_equal", _CASES, _WORKLOADS)]
+
+_WORKLOADS = [
+    *(_workload(24, differing=where) for where in (None, "first", "middle")),
+    *(_workload(24, dtype) for dtype in (np.float16, jnp.bfloat16, np.int8)),
+    *(_workload(log_size) for log_size in (12, 16, 20, 26)),
+]
+_EAGER = eager_call(jao.tensor_equal, *np.ones((2, 256), np.float32))
+
+SUITES = [Suite("tensor_equal", _CASES, _WORKLOADS, {"eager tensor_equal, 256 elements": _EAGER})]

@@ -1,6 +1,7 @@
 """Cases and workloads of `fuse` and `matmul`. Their reference is the function without fusion."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from jax_ascend_ops.core.device import local_device
 from jax_ascend_ops.fusion.api import fuse
 from jax_ascend_ops.fusion.matmul import matmul
 from jax_ascend_ops.harness.compare import Tolerance
-from jax_ascend_ops.harness.suite import Case, Suite, Workload
+from jax_ascend_ops.harness.suite import Case, Suite, Workload, eager_call, normal, rotating
 
 _Shapes = Sequence[tuple[int, ...]]
 
@@ -90,15 +91,16 @@ def _case(
     )
 
 
-def _normal(shapes: _Shapes, dtype: Any) -> Callable[[np.random.Generator], Any]:
-    """Two sets. The first array has unit variance, and products keep about that."""
+def _normal(shapes: _Shapes, dtype: Any, by_row: Sequence[int]) -> Callable[..., Any]:
+    """The first array has unit variance, and products keep about that. Those `by_row` scale."""
 
-    def make(rng: np.random.Generator) -> list[list[jax.Array]]:
-        def draw(shape: tuple[int, ...], is_first: bool) -> jax.Array:
-            scale = 1 if is_first else shape[0] ** -0.5
-            return jnp.array((rng.standard_normal(shape, np.float32) * scale).astype(dtype))
+    def make(rng: np.random.Generator, scale: int) -> list[Any]:
+        def draw(position: int, rows: int, *others: int) -> jax.Array:
+            x = normal(rng, (rows * (scale if position in by_row else 1), *others), dtype)
+            return x * rows**-0.5 if position else x
 
-        return [[draw(shape, i == 0) for i, shape in enumerate(shapes)] for _ in range(2)]
+        size = np.dtype(dtype).itemsize * sum(map(math.prod, shapes))
+        return rotating(lambda: [draw(i, *shape) for i, shape in enumerate(shapes)], scale * size)
 
     return make
 
@@ -114,9 +116,8 @@ def _workload(
     ours = options.pop("ours", _fused(function))
     # A GPU or TPU multiplies float32 in less than full precision, so this is bfloat16's error.
     tolerance = Tolerance(ulps=2, absolute=2**-4)
-    return Workload(
-        name, _normal(shapes, dtype), ours, function, in_torch, None, tolerance, **options
-    )
+    make = _normal(shapes, dtype, options.pop("by_row", [0]))
+    return Workload(name, make, ours, function, in_torch, None, tolerance, **options)
 
 
 def _torch_mlp(torch: Any, x: Any, w1: Any, bias: Any, w2: Any) -> Any:
@@ -145,7 +146,9 @@ def _workloads() -> tuple[list[Workload], list[Workload]]:
             _torch_scaled_sum,
             [(side, depth), (depth, side), (side, side)],
             dtype,
+            by_row=[0, 2],
             headline=True,
+            tuned=True,
         ),
         _workload(
             f"GELU MLP, {rows} x {width} x {4 * width}",
@@ -164,7 +167,13 @@ def _workloads() -> tuple[list[Workload], list[Workload]]:
     ]
     shapes = [(cube, cube)] * 2
     bare = _workload(
-        f"matmul, {cube}^3", jnp.matmul, lambda torch, a, b: a @ b, shapes, dtype, ours=_matmul
+        f"matmul, {cube}^3",
+        jnp.matmul,
+        lambda torch, a, b: a @ b,
+        shapes,
+        dtype,
+        ours=_matmul,
+        tuned=True,
     )
     return fused, [bare]
 
@@ -180,6 +189,7 @@ def _plan_deep_network() -> Any:
 
 
 _BF16 = jnp.bfloat16
+_SMALL = np.ones((2, 8, 8), np.float32)
 _FUSE_WORKLOADS, _MATMUL_WORKLOADS = _workloads()
 SUITES = [
     Suite(
@@ -206,7 +216,10 @@ SUITES = [
             ),
         ],
         _FUSE_WORKLOADS,
-        {"trace and plan 100 matmuls with GELU": _plan_deep_network},
+        {
+            "trace and plan 100 matmuls with GELU": lambda: _plan_deep_network,
+            "eager fuse, 8^3": eager_call(fuse(_shared_input), *_SMALL),
+        },
     ),
     Suite(
         "matmul",
@@ -222,5 +235,6 @@ SUITES = [
             _case("broadcast batch", _matmul, [(2, 1, 8, 16), (1, 3, 16, 8)], np.float32),
         ],
         _MATMUL_WORKLOADS,
+        {"eager matmul, 8^3": eager_call(matmul, *_SMALL)},
     ),
 ]

@@ -11,7 +11,7 @@ import numpy as np
 
 from jax_ascend_ops import elewise
 from jax_ascend_ops.harness.compare import EXACT, Tolerance
-from jax_ascend_ops.harness.suite import Case, Suite, Workload
+from jax_ascend_ops.harness.suite import Case, Suite, Workload, eager_call, rotating
 
 _F32, _F16, _I8 = np.float32, np.float16, np.int8
 
@@ -160,17 +160,23 @@ def _workload(use: _Use, log_size: int) -> Workload:
     shapes = [(side, side), others, others][: len(use.dtypes)]
     types = list(map(jax.ShapeDtypeStruct, shapes, use.dtypes))
     arrays = jax.tree.leaves((types, jax.eval_shape(use.plain, *types)))
+
+    def make(rng: np.random.Generator, scale: int) -> Any:
+        scaled = [(scale * shape[0], shape[1]) if len(shape) == 2 else shape for shape in shapes]
+        return rotating(
+            lambda: use.draw(rng, scaled), scale * sum(x.size * x.dtype.itemsize for x in types)
+        )
+
     return Workload(
         f"{use.name}, 2^{log_size} {np.dtype(use.dtypes[0])}",
-        lambda rng: [
-            list(map(jnp.array, use.draw(rng, shapes))) for _ in range(4 if log_size < 24 else 1)
-        ],
+        make,
         use.function,
         use.plain,
         use.torch,
         sum(x.size * x.dtype.itemsize for x in arrays),
         tolerance=use.tolerance,
         headline=use.name == "dynamic_quant" and log_size == 24,
+        tuned=use.name == "dynamic_quant" and log_size >= 24,
     )
 
 
@@ -182,7 +188,10 @@ def _suite(use: _Use) -> Suite:
             use, dtypes=[jnp.bfloat16], options={"asymmetric": True}, transformed=False
         )
         cases.append(_case(both, ", asymmetric", [(33, 1100)]))
-    return Suite(use.name, cases, [_workload(use, 20), _workload(use, 24)])
+    sizes = (20, 24, 26) if use.name == "dynamic_quant" else (20, 24)
+    small = use.draw(np.random.default_rng(0), [(4, 64), (64,), (64,)])
+    eager = {f"eager {use.name}, 256 elements": eager_call(use.function, *small)}
+    return Suite(use.name, cases, [_workload(use, log_size) for log_size in sizes], eager)
 
 
 SUITES = list(map(_suite, _USES))

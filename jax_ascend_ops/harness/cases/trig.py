@@ -1,6 +1,7 @@
 """Cases and workloads of sin and cos."""
 
 import functools
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 
 from jax_ascend_ops import elewise
 from jax_ascend_ops.harness.compare import Tolerance
-from jax_ascend_ops.harness.suite import Case, Suite, Workload
+from jax_ascend_ops.harness.suite import Case, Suite, Workload, eager_call, normal, rotating
 
 _SPECIAL = (0.0, -0.0, 1e-30, np.pi, -np.pi / 2, 52516.434, 2e5, 7.729179e28, np.inf, np.nan)
 
@@ -51,28 +52,34 @@ def _suite(name: str) -> Suite:
         _case(name, (9, 256), jnp.bfloat16, wild=True),
         _case(name, (12, 64), np.float16),
     ]
-    workloads = [_workload(name, 20), _workload(name, 24)]
-    return Suite(
-        name, cases, workloads + [_rotary_workload(heads) for heads in (1, 8) if name == "sin"]
-    )
+    workloads = [_workload(name, log_size) for log_size in (12, 16, 20, 24)]
+    workloads += [_workload(name, 20, dtype) for dtype in (np.float16, jnp.bfloat16)]
+    workloads.append(_workload(name, 20, reach=1e4))
+    if name == "sin":
+        workloads += [_rotary_workload(*each) for each in ((1, 8), (4096, 1), (4096, 8))]
+    eager = eager_call(getattr(elewise, name), np.ones(256, np.float32))
+    return Suite(name, cases, workloads, {f"eager {name}, 256 elements": eager})
 
 
-def _workload(name: str, log_size: int) -> Workload:
-    def make(rng: np.random.Generator) -> Any:
-        shape = (4 if log_size < 24 else 1, 1, 2**log_size)
-        return [
-            list(map(jnp.array, x)) for x in rng.uniform(-np.pi, np.pi, shape).astype(np.float32)
-        ]
+def _workload(name: str, log_size: int, dtype: Any = np.float32, reach: float = np.pi) -> Workload:
+    size = np.dtype(dtype).itemsize << log_size
+
+    def make(rng: np.random.Generator, scale: int) -> Any:
+        def draw() -> list[np.ndarray]:
+            return [((2 * rng.random(scale << log_size, np.float32) - 1) * reach).astype(dtype)]
+
+        return rotating(draw, scale * size)
 
     return Workload(
-        f"{name}, 2^{log_size} float32",
+        f"{name}, 2^{log_size} {np.dtype(dtype)}" + f", up to {reach:g}" * (reach != np.pi),
         make,
         getattr(elewise, name),
         getattr(jnp, name),
         lambda torch, x: getattr(torch, name)(x),
-        8 * 2**log_size,
-        tolerance=_tolerance(np.float32),
-        headline=log_size == 20,
+        2 * size,
+        tolerance=_tolerance(dtype),
+        headline=(log_size, dtype, reach) == (20, np.float32, np.pi),
+        tuned=(name, log_size) == ("sin", 24),
     )
 
 
@@ -84,12 +91,12 @@ def _rotary(xp: Any, sin: Any, cos: Any, x: Any, positions: Any, frequencies: An
     return xp.concatenate([first * c - second * s, first * s + second * c], axis=-1)
 
 
-def _rotary_workload(heads: int, tokens: int = 4096, width: int = 128) -> Workload:
-    def make(rng: np.random.Generator) -> Any:
+def _rotary_workload(tokens: int, heads: int, width: int = 128) -> Workload:
+    def make(rng: np.random.Generator, scale: int) -> Any:
         frequencies = jnp.array(1e4 ** -np.linspace(0, 1, width // 2, endpoint=False), jnp.float32)
-        positions = jnp.arange(tokens, dtype=jnp.float32)
-        draws = rng.standard_normal((4, tokens, heads, width), np.float32)
-        return [[jnp.array(x), positions, frequencies] for x in draws]
+        shape = (scale * tokens, heads, width)
+        positions = jnp.arange(4096 - shape[0], 4096, dtype=jnp.float32)
+        return rotating(lambda: [normal(rng, shape), positions, frequencies], 4 * math.prod(shape))
 
     def ours(*arrays: Any, implementation: Any) -> Any:
         sin, cos = (

@@ -1,0 +1,167 @@
+"""Workloads of the cache write and the lightning indexer."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jax_ascend_ops as jao
+from jax_ascend_ops.harness.compare import Tolerance
+from jax_ascend_ops.harness.suite import Workload, normal, rotating
+
+_WIDTH, _BLOCK, _HEADS, _TOP_K = 128, 64, 64, 2048
+
+
+def draw_cache(
+    rng: np.random.Generator, blocks: int, size: int, width: int, mode: int, spare: int = 0
+) -> list[np.ndarray]:
+    """Upstream's two arrays, full of old contents that hold no NaN, with `spare` extra columns."""
+    codes = rng.integers(
+        0, 0x60, (blocks, size, 1, width // (2 if mode == 3 else 1) + spare), np.uint8
+    )
+    if mode in (0, 3):
+        return [codes, rng.integers(120, 124, (blocks, size, 1, width // 32 + spare), np.uint8)]
+    return [codes, rng.uniform(0.01, 0.1, (blocks, size, 1, 1 + spare)).astype(np.float32)]
+
+
+def _plain_write(mode: int, cache: Any, scales: Any, x: Any, slots: Any) -> Any:
+    x = x.astype(jnp.float32).reshape(len(x), scales.shape[-1], -1)
+    exponents = jnp.ceil(jnp.log2(jnp.abs(x).max(2) / 448))
+    codes = (x / jnp.exp2(exponents)[..., None]).astype(jnp.float8_e4m3fn).reshape(-1, _WIDTH)
+    stored = jnp.exp2(exponents) if mode == 1 else (exponents + 127).astype(jnp.uint8)
+    at = slots // _BLOCK, slots % _BLOCK, 0
+    return cache.at[at].set(codes.view(cache.dtype)), scales.at[at].set(stored)
+
+
+def _torch_write(mode: int) -> Callable[..., None]:
+    def write(torch: Any, cache: Any, scales: Any, x: Any, slots: Any) -> None:
+        x = x.float().view(len(x), scales.shape[-1], -1)
+        exponents = torch.ceil(torch.log2(x.abs().amax(2) / 448))
+        scale = torch.exp2(exponents)
+        codes = (x / scale[..., None]).to(torch.float8_e4m3fn).view(torch.uint8)
+        cache.view(-1, _WIDTH)[slots] = codes.view(-1, _WIDTH)
+        scales.view(-1, scale.shape[1])[slots] = scale if mode == 1 else (exponents + 127).byte()
+
+    return write
+
+
+def _write(
+    tokens: int = 16384,
+    log_slots: int = 18,
+    mode: int = 1,
+    element_format: str = "e4m3",
+    dtype: Any = jnp.bfloat16,
+    **flags: bool,
+) -> Workload:
+    """Plain jnp and PyTorch are timed for the one format that both have a type for."""
+    key_bytes, has_peers = _WIDTH * np.dtype(dtype).itemsize, element_format == "e4m3"
+
+    def make(rng: np.random.Generator, scale: int) -> list[Any]:
+        count, slots = scale * tokens, scale << log_slots
+        stored = list(map(jnp.array, draw_cache(rng, slots // _BLOCK, _BLOCK, _WIDTH, mode)))
+
+        def draw() -> list[Any]:
+            places = rng.choice(slots, count, replace=False).astype(np.int32)
+            return [*stored, normal(rng, (count, _WIDTH), dtype), places]
+
+        return rotating(draw, count * key_bytes)
+
+    source = "" if dtype == jnp.bfloat16 else f", {np.dtype(dtype)}"
+    return Workload(
+        f"write {tokens} into 2^{log_slots}, mode {mode} {element_format}{source}",
+        make,
+        functools.partial(jao.indexer_quant_cache, quant_mode=mode, element_format=element_format),
+        functools.partial(_plain_write, mode) if has_peers else None,
+        _torch_write(mode) if has_peers else None,
+        tokens * (key_bytes + 4 + _WIDTH // (2 if mode == 3 else 1) + 4 * (mode != 2)),
+        headline=flags.get("headline", False),
+        donated=2,
+        tuned=flags.get("tuned", False),
+    )
+
+
+WRITES = [
+    _write(headline=True, tuned=True),
+    _write(mode=0),
+    *(_write(dtype=dtype) for dtype in (np.float16, np.float32)),
+    *(_write(tokens) for tokens in (1, 1024)),
+    *(_write(64, log_slots) for log_slots in (16, 20)),
+    _write(2**18, 20, tuned=True),
+    *(_write(mode=mode, element_format="hifloat8") for mode in (1, 2)),
+    *(_write(mode=3, element_format=name) for name in ("e2m1", "e1m2")),
+]
+
+
+def _draw_read(batch: int, queries: int, keys: int, rng: np.random.Generator, scale: int) -> Any:
+    batch *= scale
+    blocks = batch * keys // _BLOCK
+
+    def draw() -> list[Any]:
+        codes = normal(rng, (blocks, _BLOCK, 1, _WIDTH)) * 64
+        return [
+            normal(rng, (batch, queries, _HEADS, _WIDTH)),
+            normal(rng, (batch, queries, _HEADS)),
+            codes.astype(jnp.float8_e4m3fn).view(jnp.uint8),
+            rng.uniform(0.01, 0.1, (blocks, _BLOCK, 1, 1)).astype(np.float32),
+            rng.permutation(np.arange(blocks, dtype=np.int32)).reshape(batch, -1),
+            np.full(batch, keys, np.int32),
+        ]
+
+    return rotating(draw, batch * keys * _WIDTH * queries)
+
+
+def _ours(
+    read: Any, q: Any, weights: Any, codes: Any, scales: Any, *lists: Any, **named: Any
+) -> Any:
+    cache = jao.IndexerCache.from_arrays(codes, scales, element_format="e4m3")
+    return read(q, weights, cache, *lists, **named)
+
+
+def _plain_scores(q: Any, weights: Any, codes: Any, scales: Any, table: Any, lengths: Any) -> Any:
+    keys = codes[table].view(jnp.float8_e4m3fn).reshape(len(q), -1, _WIDTH).astype(jnp.float32)
+    logits = jax.nn.relu(jnp.einsum("bqhd,bkd->bqhk", q, keys))
+    scores = jnp.einsum("bqh,bqhk->bqk", weights, logits) * scales[table].reshape(len(q), 1, -1)
+    limits = lengths[:, None] - jnp.arange(q.shape[1])[None, ::-1]
+    return jnp.where(jnp.arange(keys.shape[1]) < limits[..., None], scores, -jnp.inf)
+
+
+def _torch_scores(torch: Any, q: Any, weights: Any, codes: Any, scales: Any, *lists: Any) -> Any:
+    (table, lengths), (batch, queries) = lists, q.shape[:2]
+    keys = codes[table].view(torch.float8_e4m3fn).reshape(batch, -1, _WIDTH).float()
+    logits = (q.flatten(1, 2) @ keys.mT).relu_().view(batch, queries, _HEADS, -1)
+    scores = (weights[:, :, None] @ logits)[:, :, 0] * scales[table].reshape(batch, 1, -1)
+    limits = lengths[:, None] - torch.arange(queries - 1, -1, -1, device=q.device)
+    hidden = torch.arange(keys.shape[1], device=q.device) >= limits[..., None]
+    return scores.masked_fill_(hidden, -torch.inf)
+
+
+def _scores(batch: int, queries: int, keys: int, *, headline: bool = False) -> Workload:
+    return Workload(
+        f"indexer_scores, {batch} x {keys} keys" + f", {queries} queries" * (queries > 1),
+        functools.partial(_draw_read, batch, queries, keys),
+        functools.partial(_ours, jao.indexer_scores),
+        _plain_scores,
+        _torch_scores,
+        batch * keys * (_WIDTH + 4 + 4 * queries),
+        tolerance=Tolerance(ulps=8, absolute=5e-3),
+        headline=headline,
+        tuned=True,
+    )
+
+
+# The main job checks scores, as rounding may swap two positions that nearly tie.
+SCORES = [_scores(4, 1, 32768, headline=True), _scores(1, 128, 4096)]
+SELECTIONS = [
+    Workload(
+        "lightning_indexer, 2048 of 4 x 32768 keys",
+        functools.partial(_draw_read, 4, 1, 32768),
+        functools.partial(_ours, jao.lightning_indexer, top_k=_TOP_K),
+        lambda *arrays: lax.top_k(_plain_scores(*arrays), _TOP_K)[1],
+        lambda *tensors: _torch_scores(*tensors).topk(_TOP_K).indices,
+        SCORES[0].bytes_moved,
+    )
+]
