@@ -71,6 +71,11 @@ class Bags(NamedTuple):
         before = jnp.pad(jnp.cumsum(kept, dtype=jnp.int32), (1, 0))
         return jnp.diff(take(before, self.bounds))
 
+    def spoiled(self, table_rows: Any) -> jax.Array:
+        """bool [B]: which bags have an index outside the table."""
+        is_bad = classify(self.indices, table_rows, None)[1].astype(jnp.int32)
+        return self._replace(indices=is_bad).sizes(padding_idx=0) > 0
+
     def index_at(self, positions: jax.Array) -> jax.Array:
         """The indices at `positions` [B, k], which lie in their own bag or give any value."""
         if self.bounds is not None or is_empty(*self.indices.shape):

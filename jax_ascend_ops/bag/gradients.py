@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ascend_ops.bag.bags import Bags, classify
-from jax_ascend_ops.bag.groups import merge_runs
+from jax_ascend_ops.bag.repeats import add_repeats
+from jax_ascend_ops.bag.runs import merge_runs
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota, take
@@ -96,27 +97,6 @@ def _unsort(order: jax.Array, values: jax.Array) -> jax.Array:
     return jnp.zeros_like(values).at[order].set(values, unique_indices=True)
 
 
-def _add_repeats(
-    total: jax.Array, shares: _Shares, is_repeat: jax.Array, targets: jax.Array, chunk: int
-) -> jax.Array:
-    """Adds the share of each position that `is_repeat` to its row `targets` of `total`.
-
-    A CPU scatter runs on one thread, so it is kept for the repeats; the first share of each row
-    comes from a gather, which runs on all.
-    """
-    size = is_repeat.shape[0]
-    seen = jnp.cumsum(is_repeat, dtype=jnp.int32)
-    places = jnp.where(is_repeat, seen - 1, int32(size + chunk))
-    repeats = jnp.full(size + chunk, -1, jnp.int32).at[places].set(iota(size), mode="drop")
-
-    def add_chunk(step: jax.Array, total: jax.Array) -> jax.Array:
-        positions = lax.dynamic_slice_in_dim(repeats, step * chunk, chunk)
-        rows = jnp.where(positions >= 0, take(targets, positions), int32(total.shape[0]))
-        return total.at[rows].add(shares.at(positions, positions >= 0), mode="drop")
-
-    return lax.fori_loop(int32(0), lax.div(seen[-1] + (chunk - 1), int32(chunk)), add_chunk, total)
-
-
 @dataclasses.dataclass(frozen=True)
 class GradientTiling:
     """How the shares of a repeated row are found and summed.
@@ -180,7 +160,7 @@ def _sparse_totals(
         totals = jnp.where(is_first[:, None], merge_runs(jnp.add, parts, *runs, stops), 0)
     else:
         totals = shares.at(positions, is_first)
-        totals = _add_repeats(totals, shares, sends & ~is_first, firsts, tiling.chunk)
+        totals = add_repeats(totals, shares.at, sends & ~is_first, firsts, tiling.chunk)
     return jnp.where(is_first, shares.rows, int32(table_rows)), totals
 
 
@@ -205,7 +185,7 @@ def _dense_xla(tiling: GradientTiling, *operands: Any, **attributes: Any) -> jax
     if tiling.form != "tree" and (dtype == shares.cotangent.dtype or small_table):
         is_repeat = (shares.rows < int32(table_rows)) & (take(firsts, shares.rows) != iota(size))
         totals = shares.at(firsts, touched)
-        return _add_repeats(totals, shares, is_repeat, shares.rows, tiling.chunk).astype(dtype)
+        return add_repeats(totals, shares.at, is_repeat, shares.rows, tiling.chunk).astype(dtype)
     # Summed by position, so that a 16-bit table needs no float32 twin.
     _, totals = _sparse_totals(tiling, shares, table_rows)
     return jnp.where(touched[:, None], take(totals, firsts), 0).astype(dtype)

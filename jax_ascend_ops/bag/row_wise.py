@@ -9,6 +9,7 @@ from jax import lax
 
 from jax_ascend_ops.bag.bags import Bags, classify, take_rows
 from jax_ascend_ops.core import floats
+from jax_ascend_ops.core.cpu_runtime import on_all_threads
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, take
 from jax_ascend_ops.core.inputs import is_empty, is_static
@@ -44,7 +45,9 @@ def _map_rows(
     lists = [
         jnp.pad(x, (0, steps * chunk - size)).reshape(steps, chunk) for x in (indices, *others)
     ]
-    return lax.dynamic_slice_in_dim(lax.map(step, lists).reshape(-1), 0, size)
+    with on_all_threads():
+        results = lax.map(step, lists)
+    return lax.dynamic_slice_in_dim(results.reshape(-1), 0, size)
 
 
 def _scales_gradient(

@@ -64,6 +64,4 @@ def _from_owner_jvp(axes: tuple[str, ...], primals: Any, tangents: Any) -> Any:
 
 def spoil_bad_bags(y: jax.Array, bags: Bags, table_rows: Any, mode: str) -> jax.Array:
     """NaN for each bag with an index that no device holds."""
-    is_bad = classify(bags.indices, table_rows, None)[1].astype(jnp.int32)
-    spoiled = bags._replace(indices=is_bad).sizes(padding_idx=0) > 0
-    return jnp.where(spoiled[:, None], jnp.nan if mode == "max" else y + jnp.nan, y)
+    return jnp.where(bags.spoiled(table_rows)[:, None], jnp.nan if mode == "max" else y + jnp.nan, y)

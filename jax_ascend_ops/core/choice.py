@@ -42,7 +42,8 @@ def choose(call: Call, device: Device, *, partitioned: bool = False) -> Choice:
     Raises:
         UnsupportedError: If the call names an implementation that cannot take it.
     """
-    name, device = call.request.name, dataclasses.replace(device, partitioned=partitioned)
+    name = call.request.name
+    device = dataclasses.replace(device, partitioned=partitioned, mapped=bool(call.vmaps))
     if name == "reference":
         return Choice(name, None, {})
     if name in KERNEL_PLATFORMS:

@@ -17,12 +17,14 @@ class Device:
         kind: JAX's `device_kind`.
         multiprocessors: A GPU's. Where the chip is not at hand, those of an H100 SXM.
         partitioned: Whether XLA will split the call over several such devices.
+        mapped: Whether the call runs under a `vmap`, whose axis a plan does not see.
     """
 
     platform: str
     kind: str
     multiprocessors: int = 132
     partitioned: bool = False
+    mapped: bool = False
 
     @property
     def is_hopper(self) -> bool:

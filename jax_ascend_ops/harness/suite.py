@@ -97,7 +97,7 @@ class Suite:
     """Everything that the harness runs for one operator.
 
     Attributes:
-        host_work: By name, what prepares work in Python that `bench` times alone, as it has no peer.
+        host_work: By name, what prepares Python work that has no peer, and is timed alone.
     """
 
     operator: str

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_ascend_ops.core.cpu_runtime import threaded_loop
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty, is_static
@@ -99,7 +100,7 @@ def _xla(pieces: Pieces, *operands: jax.Array, quantiser: Quantiser, block_size:
 
     steps = -(-limits.max() // (pieces.blocks * block_size))
     masked = jnp.full((batch, queries, table * block_size), -jnp.inf, jnp.float32)
-    return lax.fori_loop(int32(0), steps, score_piece, masked)
+    return threaded_loop(steps, score_piece, masked)
 
 
 def _sum_over_heads(logits: jax.Array, weights: jax.Array) -> jax.Array:

@@ -56,7 +56,7 @@ class _Load:
 
         def one_set() -> list[Any]:
             indices = self._indices(rng, rows, positions)
-            arrays = [indices.reshape(bags, -1)]
+            arrays: list[Any] = [indices.reshape(bags, -1)]
             if self.lengths != "2-D":
                 arrays = [indices, self._offsets(rng, bags, positions)]
             if self.weighted:

@@ -105,7 +105,7 @@ _TOP_K_CASES = [
 def _eager_reader(function: Callable[..., Any], **options: Any) -> Callable[[], Any]:
     def prepare() -> Any:
         queries = np.ones((1, 1, 4, 32), np.float32), np.ones((1, 1, 4), np.float32)
-        cache, lists = jao.IndexerCache.empty(4, 8, 32), (np.int32([[2, 0]]), np.int32([11]))
+        cache, lists = jao.IndexerCache.empty(4, 8, 32), (np.array([[2, 0]]), np.array([11]))
         return eager_call(function, *queries, cache, *lists, **options)()
 
     return prepare
