@@ -9,6 +9,7 @@ from jax_ascend_ops.bag.api import (
 )
 from jax_ascend_ops.core.errors import UnsupportedError
 from jax_ascend_ops.core.explain import explain
+from jax_ascend_ops.core.tuning import load_tuning
 from jax_ascend_ops.equality.api import tensor_equal
 from jax_ascend_ops.fusion.api import fuse
 from jax_ascend_ops.fusion.matmul import matmul
@@ -33,6 +34,7 @@ __all__ = [
     "indexer_scores",
     "infer_shapes",
     "lightning_indexer",
+    "load_tuning",
     "matmul",
     "sharded",
     "tensor_equal",

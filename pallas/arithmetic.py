@@ -42,6 +42,9 @@ class Pooling(Protocol):
         `row` is some other row. A kernel may run past the end of a bag, with `in_bag` false.
         """
 
+    def settle(self, state: Any) -> Any:
+        """Called after every few rows, so that the error of a sum does not grow with its length."""
+
     def finish(self, state: Any) -> tuple[jax.Array, ...]:
         """The bag's output rows, each of a 32-bit dtype."""
 
@@ -85,3 +88,23 @@ class Epilogue(Protocol):
 
     def __call__(self, product: jax.Array, *sides: jax.Array) -> Sequence[jax.Array]:
         """The results' tiles, from the float32 sums and the side operands, all of one shape."""
+
+
+class ScoreOperands(NamedTuple):
+    """score[b, i, j] = Σ_h weights · max(0, Σ_group factor · q · key), or -inf from the limit on.
+
+    Attributes:
+        q: bfloat16 [B, groups, pieces, Sq, heads, width / groups]. The pieces add up to it.
+        weights: float32 [B, Sq, heads].
+        limits: int32 [B, Sq], how many keys each query sees.
+        codes: uint8 [slots, width], the cache.
+        pages: int32 [B, keys / page], which page of the cache holds each page of keys.
+        factors: float32 [B, groups, keys].
+    """
+
+    q: Any
+    weights: Any
+    limits: Any
+    codes: Any
+    pages: Any
+    factors: Any

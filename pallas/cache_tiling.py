@@ -9,6 +9,9 @@ from jax_ascend_ops.pallas.tiling import TPU_LANES, Declined, Tiling, ceil_div, 
 
 GPU_TOKENS = 32  # eight for each warp, with four threads across each row
 
+GPU_SWEEP = ({"rows_in_flight": 2}, {"rows_in_flight": 4}, {"rows_in_flight": 16})
+TPU_SWEEP = ({"tokens_per_block": 32}, {"tokens_per_block": 128})
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class CacheTiling(Tiling):
@@ -16,6 +19,13 @@ class CacheTiling(Tiling):
 
     tokens_per_block: int
     blocks: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class GpuCacheTiling(CacheTiling):
+    """`rows_in_flight` rows and their slots are read back before the first of them is stored."""
+
+    rows_in_flight: int
 
 
 def _check(cache_shape: tuple[int, ...], x_shape: tuple[int, ...], widest: int) -> None:
@@ -26,12 +36,21 @@ def _check(cache_shape: tuple[int, ...], x_shape: tuple[int, ...], widest: int) 
 
 
 def gpu_cache(
-    cache_shape: tuple[int, ...], x_shape: tuple[int, ...], dtype: np.dtype, per_byte: int
-) -> CacheTiling:
+    cache_shape: tuple[int, ...],
+    x_shape: tuple[int, ...],
+    dtype: np.dtype,
+    per_byte: int,
+    *,
+    rows_in_flight: int | None = None,
+) -> GpuCacheTiling:
     _check(cache_shape, x_shape, widest=256)
     if x_shape[1] // per_byte % 32:
         raise Declined(f"a warp stores 32 bytes, and a key has {x_shape[1] // per_byte}")
-    return CacheTiling(tokens_per_block=GPU_TOKENS, blocks=ceil_div(x_shape[0], GPU_TOKENS))
+    return GpuCacheTiling(
+        tokens_per_block=GPU_TOKENS,
+        blocks=ceil_div(x_shape[0], GPU_TOKENS),
+        rows_in_flight=rows_in_flight or (8 if x_shape[0] >= 2 * GPU_TOKENS else 1),
+    )
 
 
 def tpu_cache(

@@ -24,6 +24,9 @@ from jax_ascend_ops.pallas.tiling import (
 _GPU_WIDEST_ROW = 2**14
 _TPU_WIDEST_ROW = 2**16
 
+GPU_SWEEP = ({"tile": 1024}, {"tile": 4096}, {"tile": 8192})
+TPU_SWEEP = ({"tile": 2**16}, {"tile": 2**19})
+
 
 def _power_of_two_in(n: int) -> int:
     return 1 << (max(n, 1).bit_length() - 1)
@@ -84,7 +87,7 @@ def gpu_map(operands: Sequence[Any], dtype: np.dtype, *, tile: int = 2048) -> Gp
     return GpuTileTiling(view=view, tile=(tile_rows, tile_columns), threads=threads, vector=vector)
 
 
-def gpu_rows(x: Any) -> GpuTileTiling:
+def gpu_rows(x: Any, *, tile: int = 2048) -> GpuTileTiling:
     """Whole rows in registers. One of up to 1024 stays in a warp, and needs no barrier."""
     _check([x], x.dtype)
     view = x.size // x.shape[-1], x.shape[-1]
@@ -95,7 +98,7 @@ def gpu_rows(x: Any) -> GpuTileTiling:
     vector = math.gcd(GPU_VECTOR_BYTES // x.dtype.itemsize, view[1])
     threads = _gpu_threads(view, vector, 32 if view[1] <= 1024 else GPU_THREADS)
     columns = view[1] - view[1] % (threads[1] * vector)
-    rows = max(_power_of_two_in(min(view[0], 2048 // columns)), threads[0])
+    rows = max(_power_of_two_in(min(view[0], tile // columns)), threads[0])
     return GpuTileTiling(view=view, tile=(rows, columns), threads=threads, vector=vector)
 
 

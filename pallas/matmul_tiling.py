@@ -22,6 +22,9 @@ GPU_CHUNK = 64
 _GPU_SHARED_BYTES = 226 * 1024  # of 227 KB; the rest holds the barriers
 _TPU_VMEM_BYTES = 48 * 2**20
 
+GPU_SWEEP = ({"tile_n": 128}, {"tile_n": 256}, {"tile_n": 128, "stages": 4}, {"band": 8})
+TPU_SWEEP = ({"tile": (512, 1024, 1024)}, {"tile": (1024, 1024, 512)}, {"tile": (512, 512, 2048)})
+
 
 @dataclasses.dataclass(frozen=True)
 class Product:

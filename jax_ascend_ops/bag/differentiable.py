@@ -74,10 +74,11 @@ def _backward(
     options: Options, request: Request, find_winners: bool, residuals: Any, cotangents: Any
 ) -> Any:
     (table, bags, winners), cotangent = residuals, cotangents[0]
+    by_kernel = Request(request.name) if request.name in ("pallas_gpu", "interpret_gpu") else None
     if request.name != "xla":
-        request = Request(None)  # a named kernel is for the forward pass; the gradients have none
+        request = Request(None)  # only the table's gradient has a kernel, and only for a GPU
     attributes = {"table_rows": table.shape[0], **_attributes(options)}
-    d_table = compute(DENSE_GRADIENT, request, cotangent, *bags, winners, **attributes)
+    d_table = compute(DENSE_GRADIENT, by_kernel or request, cotangent, *bags, winners, **attributes)
     d_scales = None
     if bags.scales is not None:
         operands = table, bags.indices, bags.bounds, cotangent

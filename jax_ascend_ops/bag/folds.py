@@ -114,7 +114,9 @@ class Reducer:
         head = (length - 1) % size + 1
         return threaded_loop(
             (length - head) // size,
-            lambda step, total: fold.combine(total, columns(head + step * size, size, fold.neutral)),
+            lambda step, total: fold.combine(
+                total, columns(head + step * size, size, fold.neutral)
+            ),
             columns(0, head, start),
         )
 
@@ -176,7 +178,9 @@ class Reducer:
         for k in range(rows.shape[1]):
             scales = None if picked.scales is None else picked.scales[:, k, None]
             positions = picked.starts[:, None] + k
-            term = fold.term(Slot(take_rows(self.table, rows[:, k]), picked.owners, positions, scales))
+            term = fold.term(
+                Slot(take_rows(self.table, rows[:, k]), picked.owners, positions, scales)
+            )
             if masked:
                 term = jnp.where(rows[:, k, None] >= 0, term, fold.neutral)
             total = fold.combine(total, term)

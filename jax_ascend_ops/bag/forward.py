@@ -15,7 +15,7 @@ from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota
 from jax_ascend_ops.core.inputs import is_static
 from jax_ascend_ops.core.operator import Backend, Operator
-from jax_ascend_ops.pallas import tiling as tilings
+from jax_ascend_ops.pallas import bag_tiling
 from jax_ascend_ops.pallas.gpu import bag as gpu_bag
 from jax_ascend_ops.pallas.tpu import bag as tpu_bag
 
@@ -105,14 +105,16 @@ EMBEDDING_BAG = Operator(
     name="embedding_bag",
     result_types=_result_types,
     reference=reference.pool,
-    xla=Backend(xla.plan, xla.pool),
+    xla=Backend(xla.plan, xla.pool, xla.SWEEP),
     kernels={
         platform: Backend(
-            functools.partial(_plan_kernel, make_tiling), functools.partial(_run_kernel, pool_bags)
+            functools.partial(_plan_kernel, make_tiling),
+            functools.partial(_run_kernel, pool_bags),
+            sweep,
         )
-        for platform, make_tiling, pool_bags in (
-            ("cuda", tilings.gpu_bag, gpu_bag.pool_bags),
-            ("tpu", tilings.tpu_bag, tpu_bag.pool_bags),
+        for platform, make_tiling, pool_bags, sweep in (
+            ("cuda", bag_tiling.gpu_bag, gpu_bag.pool_bags, bag_tiling.GPU_BAG_SWEEP),
+            ("tpu", bag_tiling.tpu_bag, tpu_bag.pool_bags, bag_tiling.TPU_BAG_SWEEP),
         )
     },
     fold_batch=_fold_batch,

@@ -1,7 +1,4 @@
-"""The bag's gradients. Each is an operator, so that its form is chosen by platform.
-
-With g the cotangent of y, position j sends a share of g[bag of j] to the row that it names.
-"""
+"""The table's gradient, dense and sparse. Each is an operator, and so has a form by platform."""
 
 import dataclasses
 from typing import Any
@@ -10,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ascend_ops.bag.bags import Bags, classify
+from jax_ascend_ops.bag import gradient_kernel
 from jax_ascend_ops.bag.repeats import add_repeats
 from jax_ascend_ops.bag.runs import merge_runs
-from jax_ascend_ops.core import floats
+from jax_ascend_ops.bag.shares import Shares, first_by_row
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty, is_static
@@ -22,65 +19,6 @@ from jax_ascend_ops.core.operator import Backend, Operator
 _CHUNK = 1024  # positions in one step of a CPU loop
 # Finding repeats costs a CPU about 2 ns a table row by lookup, and 300 ns a position by sorting.
 _SORT_FROM_ROWS_PER_POSITION = 128
-
-
-@dataclasses.dataclass(frozen=True)
-class _Shares:
-    """What each position sends to the table.
-
-    Attributes:
-        rows: [N], the row that each position sends to; V if it sends nothing.
-        factors: [N], what multiplies its bag's cotangent, or None for 1.
-    """
-
-    cotangent: jax.Array
-    owners: jax.Array
-    rows: jax.Array
-    factors: jax.Array | None
-    winners: jax.Array | None
-
-    @classmethod
-    def of(
-        cls,
-        cotangent: jax.Array,
-        indices: jax.Array,
-        bounds: jax.Array | None,
-        scales: jax.Array | None,
-        winners: jax.Array | None,
-        *,
-        table_rows: Any,
-        mode: str,
-        padding_idx: int | None,
-        scale_grad_by_freq: bool,
-    ) -> "_Shares":
-        bags = Bags(indices, bounds, scales)
-        dtype = floats.accumulator_dtype(cotangent.dtype)
-        owners, indices, cotangent = bags.owners(), indices.reshape(-1), cotangent.astype(dtype)
-        usable = classify(indices, table_rows, padding_idx)[0] & (owners >= 0)
-        rows = jnp.where(usable, indices, int32(table_rows))
-        if mode == "mean":
-            cotangent /= jnp.maximum(bags.sizes(padding_idx), 1).astype(dtype)[:, None]
-        factors = None if scales is None else scales.reshape(-1).astype(dtype)
-        if scale_grad_by_freq:
-            hits = jnp.zeros(table_rows, jnp.int32).at[rows].add(1, mode="drop")
-            factors = (1 if factors is None else factors) / take(hits, rows).astype(dtype)
-        return cls(cotangent, owners, rows, factors, winners)
-
-    def at(self, positions: jax.Array, wanted: jax.Array) -> jax.Array:
-        """[len(positions), D] in float32: their shares, or zeros where not `wanted`."""
-        owners = take(self.owners, positions)
-        shares, wanted = take(self.cotangent, owners), wanted[:, None]
-        if self.factors is not None:
-            shares *= take(self.factors, positions)[:, None]
-        if self.winners is not None:
-            wanted &= take(self.winners, owners) == positions[:, None]
-        return jnp.where(wanted, shares, 0)
-
-
-def _first_by_row(rows: jax.Array, table_rows: Any) -> jax.Array:
-    """[V]: the first position that names each row, or N."""
-    size = rows.shape[0]
-    return jnp.full(table_rows, int32(size)).at[rows].min(iota(size), mode="drop")
 
 
 def _first_by_sorting(rows: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -142,12 +80,12 @@ def _plan_dense(device: Device, cotangent: Any, indices: Any, *others: Any, **na
 
 
 def _sparse_totals(
-    tiling: GradientTiling, shares: _Shares, table_rows: Any
+    tiling: GradientTiling, shares: Shares, table_rows: Any
 ) -> tuple[jax.Array, jax.Array]:
     """Each touched row and its float32 gradient, at the first position that names it."""
     positions, sends = iota(shares.rows.shape[0]), shares.rows < int32(table_rows)
     if tiling.form == "lookup":
-        firsts = take(_first_by_row(shares.rows, table_rows), shares.rows)
+        firsts = take(first_by_row(shares.rows, table_rows), shares.rows)
     else:
         order, starts, stops = _first_by_sorting(shares.rows)
         firsts = _unsort(order, take(order, starts))
@@ -167,7 +105,7 @@ def _sparse_totals(
 def _sparse_xla(tiling: GradientTiling, *operands: Any, **attributes: Any) -> Any:
     if tiling.form == "empty":
         return _sparse_reference(*operands, **attributes)
-    shares = _Shares.of(*operands, **attributes)
+    shares = Shares.of(*operands, **attributes)
     rows, totals = _sparse_totals(tiling, shares, attributes["table_rows"])
     return rows, totals.astype(operands[0].dtype)
 
@@ -177,9 +115,9 @@ def _dense_xla(tiling: GradientTiling, *operands: Any, **attributes: Any) -> jax
         return _dense_reference(*operands, **attributes)
     if tiling.form == "split":
         return _dense_of_split_bags(*operands, **attributes)
-    shares = _Shares.of(*operands, **attributes)
+    shares = Shares.of(*operands, **attributes)
     dtype, table_rows, size = operands[0].dtype, attributes["table_rows"], shares.rows.shape[0]
-    firsts = _first_by_row(shares.rows, table_rows)
+    firsts = first_by_row(shares.rows, table_rows)
     touched = firsts < int32(size)
     small_table = is_static(table_rows, size) and table_rows <= size
     if tiling.form != "tree" and (dtype == shares.cotangent.dtype or small_table):
@@ -192,7 +130,7 @@ def _dense_xla(tiling: GradientTiling, *operands: Any, **attributes: Any) -> jax
 
 
 def _dense_of_split_bags(*operands: Any, **attributes: Any) -> jax.Array:
-    shares, shape = _Shares.of(*operands, **attributes), operands[1].shape
+    shares, shape = Shares.of(*operands, **attributes), operands[1].shape
     everything = jnp.broadcast_to(shares.cotangent[:, None], (*shape, operands[0].shape[1]))
     if shares.factors is not None:
         everything *= shares.factors.reshape(*shape, 1)
@@ -206,14 +144,14 @@ def _dense_of_split_bags(*operands: Any, **attributes: Any) -> jax.Array:
 
 
 def _dense_reference(*operands: Any, **attributes: Any) -> jax.Array:
-    shares, table_rows = _Shares.of(*operands, **attributes), attributes["table_rows"]
+    shares, table_rows = Shares.of(*operands, **attributes), attributes["table_rows"]
     everything = shares.at(iota(shares.rows.shape[0]), shares.rows < int32(table_rows))
     return jax.ops.segment_sum(everything, shares.rows, table_rows).astype(operands[0].dtype)
 
 
 def _sparse_reference(*operands: Any, **attributes: Any) -> Any:
-    rows, table_rows = _Shares.of(*operands, **attributes).rows, attributes["table_rows"]
-    is_first = take(_first_by_row(rows, table_rows), rows) == iota(rows.shape[0])
+    rows, table_rows = Shares.of(*operands, **attributes).rows, attributes["table_rows"]
+    is_first = take(first_by_row(rows, table_rows), rows) == iota(rows.shape[0])
     rows = jnp.where(is_first, rows, int32(table_rows))
     values = take(_dense_reference(*operands, **attributes), rows)
     return rows, jnp.where((rows < int32(table_rows))[:, None], values, 0)
@@ -232,8 +170,16 @@ def _sparse_types(cotangent: Any, indices: Any, *operands: Any, **attributes: An
 
 # Operands of both: the cotangent, the fields of `Bags`, and the winning positions or None.
 DENSE_GRADIENT = Operator(
-    "embedding_bag_grad", _dense_type, _dense_reference, Backend(_plan_dense, _dense_xla)
+    "embedding_bag_grad",
+    _dense_type,
+    _dense_reference,
+    Backend(_plan_dense, _dense_xla),
+    {"cuda": gradient_kernel.DENSE},
 )
 SPARSE_GRADIENT = Operator(
-    "embedding_bag_sparse_grad", _sparse_types, _sparse_reference, Backend(_plan, _sparse_xla)
+    "embedding_bag_sparse_grad",
+    _sparse_types,
+    _sparse_reference,
+    Backend(_plan, _sparse_xla),
+    {"cuda": gradient_kernel.SPARSE},
 )

@@ -23,7 +23,7 @@ class Picked(NamedTuple):
     rows: jax.Array
     scales: jax.Array | None
     starts: jax.Array
-    owners: jax.Array | None
+    owners: Any
 
 
 class Groups(NamedTuple):
@@ -56,7 +56,8 @@ class Groups(NamedTuple):
         owners = count_reached(self.firsts[1:], count)
         starts = iota(count) * self.size + take((self.bounds - self.firsts * self.size)[1:], owners)
         starts = jnp.where(iota(count) < self.firsts[-1], starts, 0)  # whose rows stay in cache
-        return Picked(*self._windows(starts, self.size), starts, owners)
+        rows, scales = self._windows(starts, self.size)
+        return Picked(rows, scales, starts, owners)
 
     def _windows(self, starts: jax.Array, size: int) -> Any:
         layout = lax.GatherDimensionNumbers((1,), (), (0,))

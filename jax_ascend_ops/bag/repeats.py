@@ -13,6 +13,7 @@ from jax_ascend_ops.core.inputs import is_static
 
 # About the most shares that are added one after the other. The error grows with their number.
 _LONGEST_SUM = 256
+_GOLDEN_RATIO = 0x9E3779B9 - 2**32
 
 SharesAt = Callable[[jax.Array, jax.Array], jax.Array]  # (positions, wanted) -> [positions, D]
 
@@ -33,16 +34,23 @@ def add_repeats(
     is_hot = is_repeat & (take(hits, targets) >= _LONGEST_SUM)
     total = _scatter(total, shares_at, is_repeat & ~is_hot, targets, chunk)
 
-    spares = lax.div(hits, int32(_LONGEST_SUM))
-    firsts = jnp.cumsum(spares, dtype=jnp.int32) - spares
-    # By a hash of the position, so that no regular pattern of indices fills one spare alone.
-    hashes = lax.shift_right_logical(iota(size) * int32(-1640531535), int32(8))
-    dealt = take(firsts, targets) + lax.rem(hashes, jnp.maximum(take(spares, targets), 1))
-    count = size // _LONGEST_SUM + 1
-    sums = jnp.zeros_like(total, shape=(count, total.shape[1]))
-    places = jnp.where(is_hot, dealt, int32(count))
-    owners = jnp.full(count, outside).at[places].set(targets, mode="drop")
-    return add_runs(total, owners, _scatter(sums, shares_at, is_hot, dealt, chunk), levels=1)
+    count, width = size // _LONGEST_SUM + 1, total.shape[1]
+
+    def no_spares() -> tuple[jax.Array, jax.Array]:
+        return jnp.full(count, outside), jnp.zeros((count, width), total.dtype)
+
+    def fill_spares() -> tuple[jax.Array, jax.Array]:
+        spares = lax.div(hits, int32(_LONGEST_SUM))
+        firsts = jnp.cumsum(spares, dtype=jnp.int32) - spares
+        # By a hash of the position, so that no regular pattern of indices fills one spare alone.
+        hashes = lax.shift_right_logical(iota(size) * int32(_GOLDEN_RATIO), int32(8))
+        dealt = take(firsts, targets) + lax.rem(hashes, jnp.maximum(take(spares, targets), 1))
+        owners, sums = no_spares()
+        owners = owners.at[jnp.where(is_hot, dealt, int32(count))].set(targets, mode="drop")
+        return owners, _scatter(sums, shares_at, is_hot, dealt, chunk)
+
+    owners, sums = lax.cond(is_hot.any(), fill_spares, no_spares)
+    return add_runs(total, owners, sums, levels=1)
 
 
 def _scatter(

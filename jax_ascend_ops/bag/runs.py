@@ -1,6 +1,7 @@
 """Combining runs of partial results, so that a long run is as accurate as a short one."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp

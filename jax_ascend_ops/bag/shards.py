@@ -64,4 +64,6 @@ def _from_owner_jvp(axes: tuple[str, ...], primals: Any, tangents: Any) -> Any:
 
 def spoil_bad_bags(y: jax.Array, bags: Bags, table_rows: Any, mode: str) -> jax.Array:
     """NaN for each bag with an index that no device holds."""
-    return jnp.where(bags.spoiled(table_rows)[:, None], jnp.nan if mode == "max" else y + jnp.nan, y)
+    return jnp.where(
+        bags.spoiled(table_rows)[:, None], jnp.nan if mode == "max" else y + jnp.nan, y
+    )

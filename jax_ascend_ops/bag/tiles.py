@@ -14,6 +14,7 @@ _LOWEST = floats.lowest_rank(np.float32)
 
 class _State(NamedTuple):
     value: jax.Array
+    settled: jax.Array | None  # of a sum; `value` has the latest rows, and what rounding lost
     best_rank: jax.Array | None
     winners: jax.Array | None
     kept: jax.Array  # scalars from here on
@@ -33,7 +34,8 @@ class RowPooling:
     def start(self, zeros: jax.Array) -> _State:
         winners = jnp.full(zeros.shape, -1, jnp.int32) if self.find_winners else None
         ranks = jnp.full(zeros.shape, _LOWEST, jnp.int32) if self.mode == "max" else None
-        return _State(zeros, ranks, winners, kept=jnp.int32(0), bad=jnp.int32(0))
+        settled = None if self.mode == "max" else zeros
+        return _State(zeros, settled, ranks, winners, kept=jnp.int32(0), bad=jnp.int32(0))
 
     def add(
         self,
@@ -59,10 +61,18 @@ class RowPooling:
             winners = None if winners is None else jnp.where(wins, position, winners)
         else:
             value = _where(keep, value + (row if scale is None else row * scale), value)
-        return _State(value, best_rank, winners, kept, state.bad | _count(bad))
+        return _State(value, state.settled, best_rank, winners, kept, state.bad | _count(bad))
+
+    def settle(self, state: _State) -> _State:
+        """Kahan's summation."""
+        if state.settled is None:
+            return state
+        settled = state.settled + state.value
+        lost = state.value - (settled - state.settled)
+        return state._replace(value=jnp.where(jnp.abs(lost) < np.inf, lost, 0), settled=settled)
 
     def finish(self, state: _State) -> tuple[jax.Array, ...]:
-        value = state.value
+        value = state.value if state.settled is None else state.settled + state.value
         if self.mode == "mean" and not self.partial:
             value = floats.divide(value, jnp.maximum(state.kept, 1))
         value = _where(state.bad != 0, np.float32(np.nan), value)

@@ -12,7 +12,7 @@ from jax_ascend_ops.bag import reference
 from jax_ascend_ops.bag.bags import NO_POSITION, Bags, classify, take_rows
 from jax_ascend_ops.bag.folds import Fold, Reducer, Slot, XlaBagTiling
 from jax_ascend_ops.core import floats
-from jax_ascend_ops.core.cpu_runtime import as_one_kernel, fits_one_kernel
+from jax_ascend_ops.core.cpu_runtime import fits_one_kernel, run_on_cpu
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import take
 from jax_ascend_ops.core.inputs import is_empty, is_static
@@ -21,6 +21,8 @@ from jax_ascend_ops.pallas.tiling import ceil_div
 _CHUNK_ELEMENTS = 2**19  # of partial results, which the allocator then serves without page faults
 _MAX_COLUMNS = 1024  # longer 2-D bags are few, and spread better as groups
 _ONE_KERNEL_ELEMENTS = 2**19
+
+SWEEP = ({"group": 4}, {"group": 8}, {"group": 16})
 
 
 def plan(
@@ -68,9 +70,7 @@ def pool(tiling: XlaBagTiling, table: jax.Array, *operands: Any, **attributes: A
     if tiling.form == "empty":
         return reference.pool(table, *operands, **attributes)
     function = functools.partial(_pool, tiling, **attributes)
-    if tiling.form == "loop":
-        return as_one_kernel(function, table, *operands)
-    return function(table, *operands)
+    return run_on_cpu(function, table, *operands, one_kernel=tiling.form == "loop")
 
 
 def _pool(tiling: XlaBagTiling, table: jax.Array, *operands: Any, **attributes: Any) -> Any:

@@ -1,13 +1,14 @@
-"""The choice of implementation: one pure function, used by lowering and by `explain`."""
+"""The choice of implementation: one function, used by lowering and by `explain`."""
 
 import dataclasses
 from typing import Any
 
 import jax
 
+from jax_ascend_ops.core import tuning
 from jax_ascend_ops.core.device import ASSUMED_DEVICES, Device
 from jax_ascend_ops.core.errors import UnsupportedError
-from jax_ascend_ops.core.operator import Backend, Call
+from jax_ascend_ops.core.operator import Backend, Call, Request
 from jax_ascend_ops.pallas import compat
 from jax_ascend_ops.pallas.tiling import Declined
 
@@ -53,6 +54,11 @@ def choose(call: Call, device: Device, *, partitioned: bool = False) -> Choice:
             raise UnsupportedError(f"{name} cannot run {call}: {reason}") from None
 
     declined = {}
+    if name is None and (entry := tuning.loaded_entry(call, device)) is not None:
+        try:
+            return _as_tuned(call, device, entry)
+        except Declined as reason:
+            declined["as tuned"] = str(reason)
     for kernel in ("pallas_gpu", "pallas_tpu") if name is None else ():
         try:
             tiling = _plan_kernel(call, kernel, device)
@@ -63,6 +69,19 @@ def choose(call: Call, device: Device, *, partitioned: bool = False) -> Choice:
             return Choice(kernel, tiling, declined)
         declined[kernel] = f"takes this case by name, but {drawback}"
     return Choice("xla", _plan(call, call.operator.xla, device), declined)
+
+
+def _as_tuned(call: Call, device: Device, entry: tuning.Entry) -> Choice:
+    name, operator = entry.implementation, call.operator
+    backend = operator.xla if name == "xla" else operator.kernels.get(KERNEL_PLATFORMS[name])
+    if backend is None or (entry.knobs and entry.knobs not in backend.sweep):
+        raise Declined(f"this release has no {name} with {entry.knobs}")
+    call = dataclasses.replace(call, request=Request(name, tuple(entry.knobs.items())))
+    if name == "xla":
+        tiling = _plan(call, backend, device)
+    elif (tiling := _plan_kernel(call, name, device)).drawback and not entry.is_for(call):
+        raise Declined(tiling.drawback)  # which the measured case may not have had
+    return Choice(name, tiling, {"any other": "the loaded tuning names this one"})
 
 
 def _plan(call: Call, backend: Backend, device: Device) -> Any:

@@ -18,14 +18,16 @@ from jax_ascend_ops.core.inputs import is_static
 
 
 def fits_one_kernel(device: Device, work: Any, limit: int) -> bool:
-    """Whether to use `as_one_kernel`. The attribute is XLA's own: only where it was tested."""
+    """Whether to ask for one kernel. The attribute is XLA's own: only where it was tested."""
     is_whole = not (device.partitioned or device.mapped)
     is_tested = jax.__version_info__ < (0, 13)
     return device.platform == "cpu" and is_whole and is_tested and is_static(work) and work <= limit
 
 
-def as_one_kernel(function: Callable[..., Any], *operands: Any) -> Any:
-    """`function(*operands)`, which must hold no scatter, sort, product or float reduction."""
+def run_on_cpu(function: Callable[..., Any], *operands: Any, one_kernel: bool) -> Any:
+    """`function(*operands)`. One kernel can hold no scatter, sort, product or float reduction."""
+    if not one_kernel:
+        return function(*operands)
 
     def with_a_tuple_for_root(*operands: Any) -> Any:
         # XLA may divide any other root among threads, and then cannot compile the kernel.

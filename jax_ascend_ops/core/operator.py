@@ -1,7 +1,7 @@
 """The operator record, and the record of one call of it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,10 +24,12 @@ class Backend:
         plan: `(device, *operand_types, **attributes, **knobs) -> tiling`. A pure function, which
             raises `Declined` for a case that it cannot take. Knobs override its choices.
         run: `(tiling, *operands, **attributes) -> results`. A kernel's also takes `interpret`.
+        sweep: The sets of knobs that `tune` tries, and so the only ones that a tuning file can set.
     """
 
     plan: Callable[..., Any]
     run: Callable[..., Any]
+    sweep: Sequence[Mapping[str, Any]] = ()
 
     @classmethod
     def untiled(cls, function: Callable[..., Any]) -> "Backend":

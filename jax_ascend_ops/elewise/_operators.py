@@ -46,7 +46,12 @@ def _on_tiles(function: Callable[..., Any], dtype: np.dtype, attributes: Any) ->
 
 
 def _map_kernel(
-    row: Row, tiling_of: Callable[..., Any], map_tiles: Callable[..., Any], *, has_float16: bool
+    row: Row,
+    tiling_of: Callable[..., Any],
+    map_tiles: Callable[..., Any],
+    sweep: Any,
+    *,
+    has_float16: bool,
 ) -> Backend:
     def plan(device: Any, *operands: Any, dtype: np.dtype, **attributes_and_knobs: Any) -> Any:
         knobs = {name: value for name, value in attributes_and_knobs.items() if name == "tile"}
@@ -62,7 +67,7 @@ def _map_kernel(
         y = map_tiles(Pointwise(general, shortcut), stored, tiling, *operands, interpret=interpret)
         return y.astype(dtype).reshape(_shape(operands))
 
-    return Backend(plan, run)
+    return Backend(plan, run, sweep)
 
 
 def _pointwise(row: Row) -> Operator:
@@ -81,8 +86,12 @@ def _pointwise(row: Row) -> Operator:
         reference=reference,
         xla=row.xla or Backend.untiled(tuned if row.tile else reference),
         kernels={
-            "cuda": _map_kernel(row, map_tiling.gpu_map, gpu_map.map_tiles, has_float16=True),
-            "tpu": _map_kernel(row, map_tiling.tpu_map, tpu_map.map_tiles, has_float16=False),
+            "cuda": _map_kernel(
+                row, map_tiling.gpu_map, gpu_map.map_tiles, map_tiling.GPU_SWEEP, has_float16=True
+            ),
+            "tpu": _map_kernel(
+                row, map_tiling.tpu_map, tpu_map.map_tiles, map_tiling.TPU_SWEEP, has_float16=False
+            ),
         },
         prefer_xla="XLA fuses it with its neighbours, and the kernel has not been measured faster",
         fold_batch=_fold_batch,
@@ -110,14 +119,14 @@ def _quantise_rows(form: str, x: jax.Array, *, asymmetric: bool) -> tuple[jax.Ar
     return quantiser.codes(x, *(factor[..., None] for factor in factors)), *parameters
 
 
-def _row_kernel(tile: Callable[..., Any], quantise_rows: Callable[..., Any]) -> Backend:
+def _row_kernel(tile: Callable[..., Any], quantise_rows: Callable[..., Any], sweep: Any) -> Backend:
     def run(tiling: Any, x: jax.Array, *, asymmetric: bool, interpret: bool) -> Any:
         codes, *parameters = quantise_rows(
             DynamicQuantiser(asymmetric), tiling, x, interpret=interpret
         )
         return codes.reshape(x.shape), *(each.reshape(x.shape[:-1]) for each in parameters)
 
-    return Backend(lambda device, x, asymmetric, **knobs: tile(x, **knobs), run)
+    return Backend(lambda device, x, asymmetric, **knobs: tile(x, **knobs), run, sweep)
 
 
 OPERATORS = {name: _pointwise(row) for name, row in ROWS.items() if name != "dynamic_quant"}
@@ -127,8 +136,8 @@ OPERATORS["dynamic_quant"] = Operator(
     reference=ROWS["dynamic_quant"].plain,
     xla=Backend(_plan_rows, _quantise_rows),
     kernels={
-        "cuda": _row_kernel(map_tiling.gpu_rows, gpu_rows.quantise_rows),
-        "tpu": _row_kernel(map_tiling.tpu_rows, tpu_rows.quantise_rows),
+        "cuda": _row_kernel(map_tiling.gpu_rows, gpu_rows.quantise_rows, map_tiling.GPU_SWEEP),
+        "tpu": _row_kernel(map_tiling.tpu_rows, tpu_rows.quantise_rows, map_tiling.TPU_SWEEP),
     },
     fold_batch=_fold_batch,
 )

@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.core import floats
+from jax_ascend_ops.core.cpu_runtime import fits_one_kernel, run_on_cpu
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.inputs import is_static
 from jax_ascend_ops.core.operator import Backend
@@ -39,6 +40,7 @@ _TINY_BITS = floats.bits_of(2.0**-12, np.float32)  # below this, sin x rounds to
 _INF_BITS = floats.bits_of(np.inf, np.float32)
 _ONE_BITS = floats.bits_of(1.0, np.float32)
 _SIGN_BIT = -(2**31)
+_ONE_KERNEL_ELEMENTS = 2**16
 
 # The binary fraction of 2/π, after one word of zeros.
 _TWO_OVER_PI_WORDS = (
@@ -73,13 +75,18 @@ def xla_path(native: _Function, general: _Function, shortcut: Shortcut) -> Backe
             return "native"  # a GPU's own function is accurate, and fuses
         if device.platform == "tpu":
             return "branch-free polynomial"
+        if fits_one_kernel(device, x.size, _ONE_KERNEL_ELEMENTS):
+            return "polynomial, one kernel"
         # The faster search flattens x, which would move a split array between devices.
         return "polynomial" + ", plain search" * (device.partitioned or not is_static(*x.shape))
 
     def run(form: str, x: jax.Array, *, dtype: np.dtype) -> jax.Array:
-        if form.startswith("polynomial"):
-            unusual = _any_unusual(shortcut, x, flatten=form == "polynomial")
+        def polynomial(x: jax.Array) -> jax.Array:
+            unusual = _any_unusual(shortcut, x, flatten="plain search" not in form)
             return lax.cond(unusual, general, shortcut.usual, x)
+
+        if form.startswith("polynomial"):
+            return run_on_cpu(polynomial, x, one_kernel="one kernel" in form)
         return native(x).astype(dtype) if form == "native" else general(x)
 
     return Backend(plan, run)
@@ -94,7 +101,7 @@ def _any_unusual(shortcut: Shortcut, x: jax.Array, *, flatten: bool) -> jax.Arra
         flat = x.reshape(-1)
         return any_by_rows(lambda start, stop: shortcut.is_unusual(flat[start:stop]), x.size)
 
-    if x.dtype != jnp.float32 or (is_static(x.size) and x.size < 2**16):
+    if x.dtype != jnp.float32 or (is_static(x.size) and x.size <= _ONE_KERNEL_ELEMENTS):
         return search()
     # The sum of squares costs half as much as the search, and clears most arrays by itself.
     cleared = jnp.tensordot(x, x, x.ndim) < (HUGE / 2) ** 2

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ascend_ops.core import floats
+from jax_ascend_ops.core.cpu_runtime import fits_one_kernel, run_on_cpu
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.inputs import is_static
 from jax_ascend_ops.core.operator import Backend, Operator
@@ -19,6 +20,8 @@ from jax_ascend_ops.core.reductions import any_by_rows
 from jax_ascend_ops.pallas import tiling as tilings
 from jax_ascend_ops.pallas.gpu import search as gpu_search
 from jax_ascend_ops.pallas.tpu import search as tpu_search
+
+_ONE_KERNEL_ELEMENTS = 2**18
 
 
 def _is_float(dtype: Any) -> bool:
@@ -51,9 +54,12 @@ class Spans:
     """Spans of the flat arrays, compared one after the other until one differs."""
 
     ends: tuple[int, ...]
+    one_kernel: bool
 
     def __repr__(self) -> str:
-        return f"spans ending at {', '.join(map(str, self.ends))}"
+        return (
+            f"spans ending at {', '.join(map(str, self.ends))}" + ", one kernel" * self.one_kernel
+        )
 
 
 def _plan_xla(device: Device, x: Any, y: Any, *, tile: int = 2**14) -> Spans | None:
@@ -62,13 +68,17 @@ def _plan_xla(device: Device, x: Any, y: Any, *, tile: int = 2**14) -> Spans | N
     # Spans would also move the elements of split arrays between devices.
     if device.platform != "cpu" or device.partitioned or not is_static(size) or size == 0:
         return None
-    return Spans(tuple(stop for _, stop in tilings.growing_spans(size, tile, growth=8)))
+    ends = tuple(stop for _, stop in tilings.growing_spans(size, tile, growth=8))
+    return Spans(ends, fits_one_kernel(device, size, _ONE_KERNEL_ELEMENTS))
 
 
 def _xla(spans: Spans | None, x: jax.Array, y: jax.Array) -> jax.Array:
     if spans is None:
         return ~_differs(x.dtype, x, y).any()
+    return run_on_cpu(functools.partial(_by_spans, spans), x, y, one_kernel=spans.one_kernel)
 
+
+def _by_spans(spans: Spans, x: jax.Array, y: jax.Array) -> jax.Array:
     # Static spans, not a loop: dynamic slices cost XLA a third more on equal arrays.
     def span_differs(start: int, stop: int) -> jax.Array:
         def differs(low: int, high: int) -> jax.Array:
@@ -104,10 +114,12 @@ TENSOR_EQUAL = Operator(
         "cuda": Backend(
             lambda device, x, y, **knobs: tilings.gpu_search(x.size, x.dtype, **knobs),
             functools.partial(_run_kernel, gpu_search.any_pair),
+            tilings.GPU_SEARCH_SWEEP,
         ),
         "tpu": Backend(
             lambda device, x, y, **knobs: tilings.tpu_stream(x.shape, x.dtype, **knobs),
             functools.partial(_run_kernel, tpu_search.any_pair),
+            tilings.TPU_STREAM_SWEEP,
         ),
     },
 )

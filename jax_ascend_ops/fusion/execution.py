@@ -245,6 +245,9 @@ MATMUL = Operator(
     ],
     reference=lambda *operands, work: _run_xla(_plan_xla(None, work=work), *operands, work=work),
     xla=Backend(_plan_xla, _run_xla),
-    kernels={"cuda": Backend(_GPU.plan, _GPU.run), "tpu": Backend(_TPU.plan, _TPU.run)},
+    kernels={
+        "cuda": Backend(_GPU.plan, _GPU.run, matmul_tiling.GPU_SWEEP),
+        "tpu": Backend(_TPU.plan, _TPU.run, matmul_tiling.TPU_SWEEP),
+    },
     fold_batch=_fold_batch,
 )

@@ -42,30 +42,39 @@ def automatic_choice(workload: Workload, arrays: Sequence[jax.Array]) -> str:
     return "+".join(dict.fromkeys(call.implementation for call in calls))
 
 
-def bench(suites: Iterable[Suite], settings: Settings) -> dict[str, Any]:
-    """Prints a row for each workload as it finishes, and returns the report that --json saves."""
+def bench(
+    suites: Iterable[Suite], settings: Settings, report: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Prints a row for each workload as it finishes, and returns the report that --json saves.
+
+    Given the `report` of an earlier call, it goes on with that one.
+    """
     torch = peers.torch_for_this_device()
-    copy_rate = timing.copy_bandwidth(functools.partial(median_seconds, rounds=settings.rounds))
-    peer = "no PyTorch" if torch is None else f"PyTorch {torch.__version__}"
-    print(f"{describe_machine()}, {peer}; a copy moves {copy_rate / 1e9:.1f} GB/s")
-    print(_PEER_HEADING if settings.scale == 1 else _GROWTH_HEADING)
-    results, failures, host_seconds = [], {}, {}
+    report = report or _start_report(torch, settings)
     for suite in suites:
         rows = []
         for workload in suite.workloads:
             try:
                 rows.append({"operator": suite.operator, **_measure(workload, torch, settings)})
             except Exception as error:  # one broken kernel must not cost the other figures
-                failures[workload.name] = f"{type(error).__name__}: {error}"
-                print(f"{workload.name:<42} FAILED {failures[workload.name][:500]}", flush=True)
+                failure = report["failures"][workload.name] = f"{type(error).__name__}: {error}"
+                print(f"{workload.name:<42} FAILED {failure[:500]}", flush=True)
             else:
-                print(_row(rows[-1], copy_rate), flush=True)
-        results += rows
+                print(_row(rows[-1], report["copy_bytes_per_second"]), flush=True)
+        report["results"] += rows
         if settings.scale == 1:
             _print_summary(suite.operator, rows)
             for name, prepare in suite.host_work.items():
-                host_seconds[name] = timing.median_seconds({name: prepare()}, settings.rounds)[name]
-                print(f"{name:<42} {'python':<11}{host_seconds[name] * 1e3:>9.3f}")
+                report["host_seconds"] |= timing.median_seconds({name: prepare()}, settings.rounds)
+                print(f"{name:<42} {'python':<11}{report['host_seconds'][name] * 1e3:>9.3f}")
+    return report
+
+
+def _start_report(torch: Any, settings: Settings) -> dict[str, Any]:
+    copy_rate = timing.copy_bandwidth(functools.partial(median_seconds, rounds=settings.rounds))
+    peer = "no PyTorch" if torch is None else f"PyTorch {torch.__version__}"
+    print(f"{describe_machine()}, {peer}; a copy moves {copy_rate / 1e9:.1f} GB/s")
+    print(_PEER_HEADING if settings.scale == 1 else _GROWTH_HEADING)
     return {
         "format": FORMAT,
         "version": FORMAT_VERSION,
@@ -73,9 +82,9 @@ def bench(suites: Iterable[Suite], settings: Settings) -> dict[str, Any]:
         "machine": describe_machine(),
         "torch": None if torch is None else str(torch.__version__),
         "copy_bytes_per_second": copy_rate,
-        "results": results,
-        "failures": failures,
-        "host_seconds": host_seconds,
+        "results": [],
+        "failures": {},
+        "host_seconds": {},
     }
 
 

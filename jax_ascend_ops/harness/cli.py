@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from jax_ascend_ops.core.files import UnreadableFile
 from jax_ascend_ops.core.operator import IMPLEMENTATIONS
+from jax_ascend_ops.core.tuning import load_tuning
 from jax_ascend_ops.harness import saved
 from jax_ascend_ops.harness.bench import Settings, bench
 from jax_ascend_ops.harness.cases import all_suites
@@ -16,6 +17,8 @@ from jax_ascend_ops.harness.check import check, local_implementations, local_ker
 from jax_ascend_ops.harness.info import info
 from jax_ascend_ops.harness.overview import overview
 from jax_ascend_ops.harness.suite import Suite, Workload
+from jax_ascend_ops.harness.trial import trial
+from jax_ascend_ops.harness.tune import tune
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -79,10 +82,33 @@ def _bench(options: argparse.Namespace) -> bool:
     ]
     if not any(suite.workloads or suite.host_work for suite in suites):
         raise argparse.ArgumentError(None, f"no case to time has {options.match!r} in its name")
+    if options.tuning:
+        load_tuning(options.tuning)
     report = bench(suites, Settings(options.rounds, not options.quick, options.scale))
     if options.json:
         options.json.write_text(json.dumps(report, indent=2) + "\n")
     return not report["failures"]
+
+
+def _tune(options: argparse.Namespace) -> bool:
+    workloads = [
+        workload
+        for suite in _suites(options.operator, timed=True)
+        for workload in suite.workloads
+        if (workload.tuned if options.match is None else options.match in workload.name)
+    ]
+    if not workloads:
+        raise argparse.ArgumentError(None, "no case to tune: name some of bench's with --match")
+    return tune(workloads, options.output, options.rounds)
+
+
+def _trial(options: argparse.Namespace) -> bool:
+    try:
+        options.output.mkdir(parents=True, exist_ok=True)
+        _writable(options.output / "tuning.json")
+    except (OSError, argparse.ArgumentTypeError):
+        raise argparse.ArgumentError(None, f"cannot write in the folder {options.output}") from None
+    return trial(options.output, options.operator, options.seconds)
 
 
 def _info(options: argparse.Namespace) -> bool:
@@ -129,6 +155,22 @@ def _parser() -> argparse.ArgumentParser:
     timer.add_argument(
         "--scale", type=_at_least(1), default=1, help="time each case beside one so much larger"
     )
+    timer.add_argument("--tuning", metavar="FILE", help="follow what tune saved")
+
+    tuner = commands.add_parser("tune", help="find the fastest implementations and tilings here")
+    tuner.set_defaults(run=_tune)
+    tuner.add_argument("operator", nargs="?", help=one_operator)
+    tuner.add_argument(
+        "--output", type=_writable, default="tuning.json", metavar="FILE", help="made or added to"
+    )
+    tuner.add_argument("--rounds", type=_at_least(1), default=9, help="turns for each candidate")
+    tuner.add_argument("--match", metavar="TEXT", help="bench's cases with this in the name")
+
+    everything = commands.add_parser("trial", help="check, tune and bench in under 8 minutes")
+    everything.set_defaults(run=_trial)
+    everything.add_argument("operator", nargs="?", help=one_operator)
+    everything.add_argument("--output", type=pathlib.Path, default="trial", metavar="FOLDER")
+    everything.add_argument("--seconds", type=_at_least(1), default=460, help="when to stop")
 
     commands.add_parser("info", help="print what a bug report needs").set_defaults(run=_info)
     return parser

@@ -1,6 +1,7 @@
 """Comparing results, and saying how they differ."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -74,27 +75,38 @@ def _compare_arrays(actual: np.ndarray, expected: np.ndarray, tolerance: Toleran
     if actual.dtype.kind == "c":
         parts = (np.stack([x.real, x.imag], -1) for x in (actual, expected))
         return _compare_arrays(next(parts), next(parts), tolerance)
+    # Only elements whose bits differ are looked at, as arrays may be large.
+    shape, width = actual.shape, actual.dtype.itemsize
+    bits = np.dtype(f"u{width}" if width <= 8 else f"V{width}")
+    places = np.flatnonzero(actual.view(bits) != expected.view(bits))
+    if not places.size:
+        return Comparison(0.0, None)
     with np.errstate(invalid="ignore"):
+        floor = tolerance.absolute
+        if tolerance.of_largest:
+            sizes = np.abs(expected.astype(np.float32) if width < 4 else expected)
+            floor += tolerance.of_largest * float(sizes.max(where=np.isfinite(sizes), initial=0))
+        actual, expected = actual.reshape(-1)[places], expected.reshape(-1)[places]
         a, b = actual.astype(np.float64), expected.astype(np.float64)
         finite = np.isfinite(a) & np.isfinite(b)
         distance = np.where(finite, np.abs(a - b), 0)
         wrong = actual != expected
         if jnp.issubdtype(actual.dtype, jnp.floating):
-            allowed = tolerance.absolute + tolerance.ulps * unit_in_last_place(b, actual.dtype)
-            allowed += tolerance.of_largest * np.abs(b).max(where=np.isfinite(b), initial=0)
+            allowed = floor + tolerance.ulps * unit_in_last_place(b, actual.dtype)
             close = finite & (distance <= allowed)
             if tolerance == EXACT:
                 close &= np.signbit(a) == np.signbit(b)
             wrong = ~(close | (~finite & (a == b)) | (np.isnan(a) & np.isnan(b)))
-    error = float(distance.max(initial=0))
+    error = float(distance.max())
     if not wrong.any():
         return Comparison(error, None)
 
-    def describe(flat_index: Any) -> str:
-        at = np.unravel_index(flat_index, actual.shape)
-        return f"{list(map(int, at))} (got {actual[at]!s}, expected {expected[at]!s})"
+    def describe(k: Any) -> str:
+        at = np.unravel_index(places[k], shape)
+        return f"{list(map(int, at))} (got {actual[k]!s}, expected {expected[k]!s})"
 
-    mismatch = f"{wrong.sum()} of {wrong.size} elements differ, first at {describe(wrong.argmax())}"
+    first = describe(wrong.argmax())
+    mismatch = f"{wrong.sum()} of {math.prod(shape)} elements differ, first at {first}"
     if (wrong & finite).any():
         excess = np.where(wrong & finite, distance, -1)
         mismatch += f", most by {excess.max():.3g} at {describe(excess.argmax())}"

@@ -110,6 +110,12 @@ class Quantiser:
             )
         return FORMATS[self.element_format].decode(codes)
 
+    def factors(self, scales: jax.Array) -> jax.Array:
+        """What multiplies the `values` of each group, in float32, from its stored scale."""
+        if self.mode == STATIC:
+            return jnp.full_like(scales, 1 / self.x_scale)
+        return scales if self.mode == ROW_SCALED else decode_e8m0(scales.astype(jnp.int32))
+
     def dequantise(self, stored: jax.Array, scales: jax.Array) -> jax.Array:
         """float32 [..., d] from cache bytes and their scales [..., columns]."""
         values = self.values(stored)
@@ -117,7 +123,7 @@ class Quantiser:
             return floats.divide(values, jnp.float32(self.x_scale))
         if self.mode == ROW_SCALED:
             return values * scales
-        return values * jnp.repeat(decode_e8m0(scales.astype(jnp.int32)), MX_GROUP, axis=-1)
+        return values * jnp.repeat(self.factors(scales), MX_GROUP, axis=-1)
 
     def _row_scale(self, peak: jax.Array, inverse_largest: Any) -> tuple[jax.Array, jax.Array]:
         # A small peak is raised by 2^64 first, so that its scale is a normal number.

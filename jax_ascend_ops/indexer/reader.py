@@ -12,6 +12,7 @@ from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty, is_static
 from jax_ascend_ops.core.operator import Backend, Operator
+from jax_ascend_ops.indexer import score_kernels
 from jax_ascend_ops.indexer.quantiser import Quantiser
 
 
@@ -54,7 +55,7 @@ def _reference(
     visible = iota(slots.shape[1])[None, None] < limits[:, :, None]
     # Stale bytes are cleared before the product, or their NaN would reach the gradients.
     keys = _read(codes, scales, jnp.where(visible.any(1), slots, -1), quantiser=quantiser)
-    logits = jnp.einsum("bqhd,bkd->bqhk", q, keys, precision="highest")
+    logits = jnp.einsum("bqhd,bkd->bqhk", q.astype(jnp.float32), keys, precision="highest")
     scores = (weights[..., None] * jax.nn.relu(logits)).sum(2)
     return jnp.where(visible, jnp.where(exists[:, None], scores, jnp.nan), -jnp.inf)
 
@@ -85,7 +86,7 @@ def _xla(pieces: Pieces, *operands: jax.Array, quantiser: Quantiser, block_size:
     if is_empty(*q.shape, table):
         return _reference(*operands, quantiser=quantiser, block_size=block_size)
     count = jax.core.min_dim(pieces.blocks, table)
-    flat_q = q.reshape(batch, queries * heads, width)
+    flat_q = q.astype(jnp.float32).reshape(batch, queries * heads, width)
 
     def score_piece(step: jax.Array, scores: jax.Array) -> jax.Array:
         first = jnp.minimum(step * pieces.blocks, int32(table - count))  # the last piece overlaps
@@ -107,7 +108,7 @@ def _sum_over_heads(logits: jax.Array, weights: jax.Array) -> jax.Array:
     return jnp.einsum("bqh,bqhk->bqk", weights, jnp.maximum(logits, 0), precision="highest")
 
 
-# Operands: float32 q and weights, the cache's two arrays, the block table, int32 limits [B, Sq].
+# Operands: q, float32 weights, the cache's two arrays, the block table, int32 limits [B, Sq].
 SCORES = Operator(
     name="indexer_scores",
     result_types=lambda q, *operands, block_size, **_: jax.ShapeDtypeStruct(
@@ -115,4 +116,6 @@ SCORES = Operator(
     ),
     reference=_reference,
     xla=Backend(_plan, _xla),
+    kernels=score_kernels.KERNELS,
+    prefer_xla="XLA calls a vendor matmul, and the kernel has not been measured faster",
 )

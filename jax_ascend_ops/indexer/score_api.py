@@ -45,7 +45,7 @@ def indexer_scores(
             j < (L·compress_ratio + residual - Sq + i + 1) // compress_ratio.
         compress_ratio: Tokens for each cached key.
         residual: An integer or integers [B], below `compress_ratio`: tokens not yet compressed.
-        implementation: None for the best one here, "xla" or "reference".
+        implementation: None for the best one here, or a name.
 
     Returns:
         float32 [B, Sq, blocks · block_size], -inf where a query does not see a key. Under a trace,
@@ -161,7 +161,7 @@ def _run(operands: Any, *, rule: _Rule, top_k: int | None, request: Request) -> 
         scores = compute(
             SCORES,
             request,
-            q.astype(jnp.float32),
+            q.astype(jnp.float32) if q.dtype.itemsize > 4 else q,
             weights.astype(jnp.float32),
             *jax.tree.leaves(cache),
             narrow(table),

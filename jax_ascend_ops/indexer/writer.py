@@ -125,11 +125,13 @@ WRITE = Operator(
     xla=Backend(_plan_xla, _write),
     kernels={
         platform: Backend(
-            functools.partial(_plan_kernel, make_tiling), functools.partial(_run_kernel, write_rows)
+            functools.partial(_plan_kernel, make_tiling),
+            functools.partial(_run_kernel, write_rows),
+            sweep,
         )
-        for platform, make_tiling, write_rows in (
-            ("cuda", cache_tiling.gpu_cache, gpu_cache.write_rows),
-            ("tpu", cache_tiling.tpu_cache, tpu_cache.write_rows),
+        for platform, make_tiling, write_rows, sweep in (
+            ("cuda", cache_tiling.gpu_cache, gpu_cache.write_rows, cache_tiling.GPU_SWEEP),
+            ("tpu", cache_tiling.tpu_cache, tpu_cache.write_rows, cache_tiling.TPU_SWEEP),
         )
     },
 )

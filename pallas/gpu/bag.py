@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.pallas.arithmetic import Pooling
+from jax_ascend_ops.pallas.bag_tiling import GpuBagTiling
 from jax_ascend_ops.pallas.compat import pl, plgpu, store_row
 from jax_ascend_ops.pallas.gpu.common import launch, row_layout
-from jax_ascend_ops.pallas.tiling import GpuBagTiling
 
 
 def pool_bags(
@@ -68,7 +68,7 @@ def pool_bags(
                     scale=None if scales_ref is None else scales_ref[at],
                     in_bag=position < stop,
                 )
-            return state
+            return pooling.settle(state)
 
         def laid_out(x: jax.Array) -> jax.Array:
             return plgpu.layout_cast(x, layout) if x.ndim else x

@@ -10,9 +10,10 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.pallas.arithmetic import Quantising
-from jax_ascend_ops.pallas.cache_tiling import CacheTiling
+from jax_ascend_ops.pallas.cache_tiling import GpuCacheTiling
 from jax_ascend_ops.pallas.compat import pl, plgpu, store_row
 from jax_ascend_ops.pallas.gpu.common import launch, row_layout
+from jax_ascend_ops.pallas.tiling import round_up
 
 
 def _strip_layout(columns: int) -> Any:
@@ -27,7 +28,7 @@ def _strip_layout(columns: int) -> Any:
 
 def write_rows(
     quantising: Quantising,
-    tiling: CacheTiling,
+    tiling: GpuCacheTiling,
     cache: jax.Array,
     scales: jax.Array | None,
     planes: Sequence[jax.Array],
@@ -44,6 +45,7 @@ def write_rows(
         slots: int32 [T].
     """
     per_block, row_bytes = tiling.tokens_per_block, planes[0].shape[1]
+    used = min(per_block, round_up(slots.size, tiling.rows_in_flight))
     if (missing := per_block - slots.size) > 0:
         planes = [jnp.pad(plane, ((0, missing), (0, 0))) for plane in planes]
         slots = jnp.pad(slots, (0, missing), constant_values=-1)
@@ -79,22 +81,26 @@ def write_rows(
         quantise(pl.ds(first, per_block), plane_refs, *staged)
         codes_ref, staged_scales_ref = staged
 
-        @pl.loop(block * per_block - first, np.int32(per_block))
-        def _(token: jax.Array) -> None:
-            slot = slots_ref[first + token]
+        def fetch(token: jax.Array) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+            source, slot = codes_ref.at[token, pl.ds(0, row_bytes)], slots_ref[first + token]
+            row = plgpu.load(source, layout=row_layout(row_bytes, 1), optimized=False)
+            numbers = range(0 if scales is None else len(groups))
+            slot = jnp.where(first + token >= block * per_block, slot, -1)
+            return slot, row, [staged_scales_ref[number, token] for number in numbers]
 
+        def store(slot: jax.Array, row: jax.Array, row_scales: list[jax.Array]) -> None:
             @pl.when((slot >= 0) & (slot < cache.shape[0]))
             def _() -> None:
-                row = plgpu.load(
-                    codes_ref.at[token, pl.ds(0, row_bytes)],
-                    layout=row_layout(row_bytes, 1),
-                    optimized=False,
-                )
                 store_row(cache_ref.at[slot, pl.ds(0, row_bytes)], row)
-                for number in range(len(groups)) if scales_ref is not None else ():
-                    scales_ref[slot, number] = staged_scales_ref[number, token].astype(
-                        scales_ref.dtype
-                    )
+                for number, scale in enumerate(row_scales):
+                    scales_ref[slot, number] = scale.astype(scales_ref.dtype)
+
+        depth = np.int32(tiling.rows_in_flight)
+
+        @pl.loop(lax.div(block * per_block - first, depth), np.int32(used // depth))
+        def _(step: jax.Array) -> None:
+            for fetched in [fetch(step * depth + k) for k in range(depth)]:
+                store(*fetched)
 
     staging = [
         # An odd number of strips a row puts the rows that a warp stores into different banks.

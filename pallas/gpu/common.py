@@ -42,8 +42,18 @@ def launch(
     )
 
 
+def swizzled(shape: tuple[int, ...], dtype: Any, columns: int) -> Any:
+    """Shared memory for TMA and wgmma, which is used `columns` at a time."""
+    line = min(128, columns * dtype.itemsize)
+    tiles = plgpu.TilingTransform((8, line // dtype.itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiles, plgpu.SwizzleTransform(line)))
+
+
 def row_layout(columns: int, vector: int) -> Any:
-    """A row that is a multiple of 32 long. Warps that it cannot occupy mirror the others."""
+    """A row that is a multiple of 16 long. Threads that it cannot occupy mirror the others."""
+    if columns % 32:
+        lanes = (plgpu.Replicated(2), -2)
+        return plgpu.Layout.TILED(plgpu.Tiling(((16,), (1,))), (plgpu.Replicated(4),), lanes, -1)
     if columns % GPU_THREADS == 0:
         return plgpu.Layout.WG_STRIDED((columns,), vec_size=vector)
     if columns % 64 == 0:

@@ -18,7 +18,7 @@ from jax import lax
 from jax_ascend_ops.pallas.arithmetic import Epilogue
 from jax_ascend_ops.pallas.broadcasting import matrix_of, split
 from jax_ascend_ops.pallas.compat import pl, plgpu
-from jax_ascend_ops.pallas.gpu.common import launch
+from jax_ascend_ops.pallas.gpu.common import launch, swizzled
 from jax_ascend_ops.pallas.matmul_tiling import GPU_CHUNK, GpuMatmulTiling, Product, is_matrix
 from jax_ascend_ops.pallas.tiling import ceil_div, round_up
 
@@ -242,14 +242,9 @@ def _shared_memory(product: Product, tiling: GpuMatmulTiling, sides: Sequence[An
     tile_m, tile_n, tile_k = tiling.tile
     consumers, chunks = tile_m // GPU_CHUNK, tile_n // GPU_CHUNK
 
-    def swizzled(shape: tuple[int, ...], dtype: np.dtype) -> Any:
-        line = min(128, GPU_CHUNK * dtype.itemsize)
-        tiles = plgpu.TilingTransform((8, line // dtype.itemsize))
-        return plgpu.SMEM(shape, dtype, transforms=(tiles, plgpu.SwizzleTransform(line)))
-
     def side_buffer(side: Any, dtype: np.dtype) -> Any:
         if is_matrix(side):
-            return swizzled((consumers, chunks, GPU_CHUNK, GPU_CHUNK), dtype)
+            return swizzled((consumers, chunks, GPU_CHUNK, GPU_CHUNK), dtype, GPU_CHUNK)
         is_scalar = side.shape[-2:] == (1, 1)
         return None if is_scalar else plgpu.SMEM((consumers, chunks, GPU_CHUNK), dtype)
 
@@ -259,11 +254,11 @@ def _shared_memory(product: Product, tiling: GpuMatmulTiling, sides: Sequence[An
     copies = sum(buffer is not None for buffer in buffers)
     slots = (consumers, tiling.store_slots, GPU_CHUNK, GPU_CHUNK)
     return _Shared(
-        x1=swizzled((tiling.stages, *x1), product.dtype),
-        x2=swizzled((tiling.stages, *x2), product.dtype),
+        x1=swizzled((tiling.stages, *x1), product.dtype, GPU_CHUNK),
+        x2=swizzled((tiling.stages, *x2), product.dtype, GPU_CHUNK),
         filled=plgpu.Barrier(num_arrivals=2, num_barriers=tiling.stages),
         emptied=plgpu.Barrier(num_arrivals=consumers, num_barriers=tiling.stages),
         sides=buffers,
         sides_arrived=plgpu.Barrier(num_arrivals=max(copies, 1), num_barriers=consumers * chunks),
-        results=[swizzled(slots, dtype) for dtype in product.results],
+        results=[swizzled(slots, dtype, GPU_CHUNK) for dtype in product.results],
     )

@@ -9,8 +9,9 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.pallas.arithmetic import Pooling
+from jax_ascend_ops.pallas.bag_tiling import TpuBagTiling
 from jax_ascend_ops.pallas.compat import pl, pltpu
-from jax_ascend_ops.pallas.tiling import TpuBagTiling, ceil_div, round_up
+from jax_ascend_ops.pallas.tiling import ceil_div, round_up
 from jax_ascend_ops.pallas.tpu.common import launch
 
 
@@ -137,7 +138,7 @@ def pool_bags(
             row = stream.receive(position)
             ahead = position + depth
             pl.when(ahead < stop)(lambda: stream.request(ahead, is_first=False))
-            return pooling.add(
+            state = pooling.add(
                 state,
                 row,
                 index=index,
@@ -145,6 +146,7 @@ def pool_bags(
                 scale=scale[0] if scale else None,
                 in_bag=True,
             )
+            return pooling.settle(state)
 
         @pl.loop(np.int32(0), np.int32(per_block))
         def _(bag: jax.Array) -> None:

@@ -15,13 +15,13 @@ def launch(
     body: Callable[..., None],
     out_type: Any,
     *,
-    grid: tuple[int, ...],
     parallel: bool,
     interpret: bool,
     **options: Any,
 ) -> Callable[..., Any]:
     """`pallas_call`. With `parallel`, blocks are independent and may run on several cores."""
     if parallel:
+        grid = options["grid_spec"].grid if "grid_spec" in options else options["grid"]
         options["compiler_params"] = pltpu.CompilerParams(
             dimension_semantics=["parallel"] * len(grid)
         )
@@ -32,7 +32,7 @@ def launch(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=varies), out_type
         )
         return pl.pallas_call(
-            body, out_shape, grid=grid, interpret=compat.tpu_interpreter(interpret), **options
+            body, out_shape, interpret=compat.tpu_interpreter(interpret), **options
         )(*operands)
 
     return kernel

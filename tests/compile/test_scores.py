@@ -1,0 +1,47 @@
+"""The kernels of `indexer_scores` through the real compiler. Nothing here runs."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_ascend_ops as jao
+from tests.compile.test_kernels import MB, compile_kernel
+from tests.support import spec
+
+
+@pytest.mark.parametrize(
+    ("mode", "element_format", "block_size", "q_shape", "dtype"),
+    [
+        (1, "e4m3", 64, (4, 1, 64, 128), jnp.float32),
+        (1, "e4m3", 64, (1, 131, 64, 128), jnp.float8_e4m3fn),
+        (0, "e5m2", 32, (2, 3, 5, 128), jnp.float16),
+        (2, "hifloat8", 256, (2, 8, 32, 256), jnp.bfloat16),
+    ],
+    ids=["decode 16384", "prefill", "MXFP8", "HiFloat8"],
+)
+def test_scores_read_the_cache_where_it_lies(
+    target, mode, element_format, block_size, q_shape, dtype
+):
+    batch, _, _, width = q_shape
+    options = {"quant_mode": mode, "element_format": element_format}
+    blocks = 2**32 // width // block_size
+    cache = jax.eval_shape(lambda: jao.IndexerCache.empty(blocks, block_size, width, **options))
+    lists = spec((batch, 16384 // block_size), jnp.int32), spec((batch,), jnp.int32)
+    operands = spec(q_shape, dtype), spec(q_shape[:3]), cache, *lists
+    if not target.is_gpu and not os.environ.get("JAO_COMPILE_UNTRIED"):
+        pytest.skip("this kernel has never met the TPU compiler; set JAO_COMPILE_UNTRIED=1 to try")
+    if target.is_gpu and target.name != "h100":
+        with pytest.raises(jao.UnsupportedError, match="needs a Hopper GPU"):
+            compile_kernel(target, jao.indexer_scores, *operands)
+        return
+    # Shared memory allows two blocks on a multiprocessor, and so do this many registers.
+    program, tiling = compile_kernel(target, jao.indexer_scores, *operands, registers=255)
+    assert program.temporary_bytes < 32 * MB
+    if target.is_gpu:
+        assert "cp.async.bulk.tensor" in program.ptx[0]
+        assert "wgmma.mma_async" in program.ptx[0]
+        assert "wgmma.mma_async instructions are serialized" not in program.assembler_report
+        assert program.resident_blocks >= 2
+        assert program.resident_blocks * tiling.keys * width >= 2**15  # bytes in flight
