@@ -1,6 +1,5 @@
 """Operators whose operands are too large for one device."""
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -58,7 +57,7 @@ def embedding_bag(
     axes = _check_axes(mesh, axis_name, weight.shape[0])
     if not inputs.is_traced(weight) and isinstance(mesh, jax.sharding.Mesh):
         weight = _placed(weight, mesh, axes)
-    options = dataclasses.replace(options, table_axes=axes)
+    options = options._replace(table_axes=axes)
     return _pool(weight, *lists, mesh=mesh, options=options, request=Request.of(implementation))
 
 

@@ -1,7 +1,7 @@
 """Checks of the bag functions' arguments, ahead of any implementation."""
 
-import dataclasses
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,7 @@ MODES = ("sum", "mean", "max")
 _INT32_MAX = np.iinfo(np.int32).max
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """A bag's checked attributes.
 
     Attributes:
@@ -39,18 +38,18 @@ def check_mode(mode: Any) -> str:
 
 def check_table_and_indices(weight: Any, indices: Any) -> tuple[Array, Array]:
     weight, given = inputs.as_array("weight", weight), inputs.as_array("indices", indices)
-    if jnp.issubdtype(weight.dtype, jnp.integer) and given.dtype in inputs.FLOAT_DTYPES:
+    if weight.dtype.kind in "iu" and given.dtype in inputs.FLOAT_DTYPES:
         raise TypeError(
             f"weight is {weight.dtype} and indices is {given.dtype}: they look swapped. The order "
             "here is (weight, indices), unlike PyTorch's"
         )
-    weight = inputs.as_float_array("weight", weight)
-    indices = inputs.as_integer_array("indices", given if given.size != 0 else indices)
+    weight, count = inputs.as_float_array("weight", weight), math.prod(given.shape)
+    indices = inputs.as_integer_array("indices", given if count != 0 else indices)
     if weight.ndim != 2:
         raise ValueError(f"weight must have shape [rows, width]; got {weight.shape}")
-    for what, count in (("rows in weight", weight.shape[0]), ("indices", indices.size)):
-        if inputs.is_static(count) and count >= MAX_POSITIONS:
-            raise ValueError(f"there must be fewer than 2^30 {what}; got {count}")
+    for what, size in (("rows in weight", weight.shape[0]), ("indices", count)):
+        if inputs.is_static(size) and size >= MAX_POSITIONS:
+            raise ValueError(f"there must be fewer than 2^30 {what}; got {size}")
     return weight, indices
 
 
@@ -61,7 +60,7 @@ def check_index_values(indices: Array, rows: Any, used: int | None = None) -> No
         return
     limit = rows if inputs.is_static(rows) else _INT32_MAX
     flat = values.reshape(-1)[:used]
-    if flat.size and (int(flat.min()) < 0 or int(flat.max()) >= limit):
+    if not inputs.all_below(flat, limit):
         first = int(np.argmax((flat < 0) | (flat >= limit)))
         where = ", ".join(map(str, np.unravel_index(first, values.shape)))
         raise ValueError(
@@ -156,19 +155,19 @@ def _check_offsets(offsets: Array, positions: Any, include_last_offset: bool) ->
     values = inputs.concrete(offsets)
     if values is None:
         return 0 if include_last_offset else None
-    if values[0] != 0:
+    if values.item(0) != 0:
         raise ValueError(f"offsets[0] must be 0; got {values[0]}")
     falls = values[1:] < values[:-1]
-    if falls.any():
+    if np.count_nonzero(falls):
         at = int(np.argmax(falls)) + 1
         raise ValueError(
             f"offsets must not decrease; offsets[{at}] is {values[at]}, after {values[at - 1]}"
         )
-    if int(values[-1]) > (positions if inputs.is_static(positions) else _INT32_MAX):
+    if (last := values.item(-1)) > (positions if inputs.is_static(positions) else _INT32_MAX):
         raise ValueError(
-            f"offsets must not exceed the number of indices, {positions}; the last is {values[-1]}"
+            f"offsets must not exceed the number of indices, {positions}; the last is {last}"
         )
-    return int(values[-1]) if include_last_offset else None
+    return last if include_last_offset else None
 
 
 def check_cotangent(

@@ -5,7 +5,6 @@ row: it counts as kept, and adds nothing. Sums stay in float32 and are not divid
 treat such an index that way already, so they need no exchange at all.
 """
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -27,7 +26,7 @@ def localise(bags: Bags, local_rows: Any, options: Options) -> tuple[Bags, Optio
     rows = jnp.where(classify(rows, local_rows, None)[0] & (bags.indices >= 0), rows, _ELSEWHERE)
     if options.padding_idx is not None:
         rows = jnp.where(bags.indices == options.padding_idx, _PADDING, rows)
-        options = dataclasses.replace(options, padding_idx=_PADDING)
+        options = options._replace(padding_idx=_PADDING)
     return bags._replace(indices=rows), options
 
 

@@ -20,12 +20,15 @@ from jax_ascend_ops.core.inputs import is_static
 def fits_one_kernel(device: Device, work: Any, limit: int) -> bool:
     """Whether to ask for one kernel. The attribute is XLA's own: only where it was tested."""
     is_whole = not (device.partitioned or device.mapped)
-    is_tested = jax.__version_info__ < (0, 13)
+    is_tested = jax.__version_info__ < (0, 13) and not device.exported
     return device.platform == "cpu" and is_whole and is_tested and is_static(work) and work <= limit
 
 
 def run_on_cpu(function: Callable[..., Any], *operands: Any, one_kernel: bool) -> Any:
-    """`function(*operands)`. One kernel can hold no scatter, sort, product or float reduction."""
+    """`function(*operands)`. One kernel can hold no scatter, sort, product or float reduction.
+
+    Only for use at lowering: anywhere else JAX would drop the tuple's unused entry.
+    """
     if not one_kernel:
         return function(*operands)
 

@@ -18,6 +18,7 @@ class Device:
         multiprocessors: A GPU's. Where the chip is not at hand, those of an H100 SXM.
         partitioned: Whether XLA will split the call over several such devices.
         mapped: Whether the call runs under a `vmap`, whose axis a plan does not see.
+        exported: Whether the program is exported, and so may be compiled by any later XLA.
     """
 
     platform: str
@@ -25,6 +26,7 @@ class Device:
     multiprocessors: int = 132
     partitioned: bool = False
     mapped: bool = False
+    exported: bool = False
 
     @property
     def is_hopper(self) -> bool:

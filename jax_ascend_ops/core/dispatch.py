@@ -86,7 +86,8 @@ def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
 
 
 def _lower(platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
-    device = lowering_device(platform or "other")
+    exported = ctx.module_context.lowering_parameters.for_export
+    device = dataclasses.replace(lowering_device(platform or "other"), exported=exported)
     partitioned = meshes.is_partitioned(ctx.module_context.axis_context)
     choice = choose(call, device, partitioned=partitioned)
     function = _implementation(call, choice)

@@ -1,5 +1,9 @@
-"""Checks that operators share for what users pass in."""
+"""Checks that operators share for what users pass in.
 
+They are most of what an eager call on small arrays costs, so each tests for the usual case first.
+"""
+
+import functools
 from typing import Any
 
 import jax
@@ -10,12 +14,17 @@ Array = jax.Array | np.ndarray
 
 FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16, jnp.float64)))
 
+_ARRAY_TYPES: set[type] = set()  # seen to be a jax.Array, which is slow to find out
+
 
 def as_array(name: str, value: Any) -> Array:
     """`value` as a JAX or NumPy array. NumPy stays on the host, so 64-bit values stay whole."""
+    if type(value) in _ARRAY_TYPES and isinstance(value.dtype, np.dtype):
+        return value
     if isinstance(value, jax.Array):
         if not isinstance(value.dtype, np.dtype):
             raise TypeError(f"{name} must be an array of numbers; got dtype {value.dtype}")
+        _ARRAY_TYPES.add(type(value))
         return value
     if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
         return jnp.asarray(value)
@@ -39,6 +48,8 @@ def as_float_array(name: str, value: Any) -> Array:
 def as_integer_array(name: str, value: Any) -> Array:
     """`value` as an array of any integer dtype. An empty list counts as one."""
     array = as_array(name, value)
+    if array.dtype.kind in "iu":
+        return array
     if isinstance(value, list | tuple) and array.size == 0:
         return array.astype(np.int32)
     if not jnp.issubdtype(array.dtype, jnp.integer):
@@ -48,6 +59,8 @@ def as_integer_array(name: str, value: Any) -> Array:
 
 def as_integer(name: str, value: Any) -> int:
     """An attribute that must be a whole number known at trace time."""
+    if type(value) is int and -(2**63) <= value < 2**63:
+        return value
     if not is_traced(value) and np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iu":
         return int(value)
     raise TypeError(f"{name} must be an integer that is known at trace time; got {value!r}")
@@ -55,18 +68,25 @@ def as_integer(name: str, value: Any) -> int:
 
 def as_flag(name: str, value: Any) -> bool:
     """An attribute that must be true or false at trace time."""
+    if type(value) is bool:
+        return value
     if isinstance(value, int | np.bool_ | np.integer) and value in (0, 1):
         return bool(value)
     raise TypeError(f"{name} must be True or False; got {value!r}")
 
 
 def is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
+    return _is_tracer_type(value.__class__)
+
+
+@functools.cache
+def _is_tracer_type(kind: Any) -> bool:
+    return issubclass(kind, jax.core.Tracer)
 
 
 def concrete(array: Array) -> np.ndarray | None:
     """The values of `array` on the host, or None if they are traced or held by other processes."""
-    if isinstance(array, jax.Array) and (is_traced(array) or not array.is_fully_addressable):
+    if is_traced(array) or not getattr(array, "is_fully_addressable", True):
         return None
     return np.asarray(array)
 
@@ -78,16 +98,29 @@ def device_dtype(array: Array) -> np.dtype:
 
 def without_wrapping(integers: Array) -> Array:
     """Indices that stay negative, or stay too large, when JAX narrows them to 32 bits."""
-    if integers.dtype == device_dtype(integers):
+    if integers.dtype.itemsize <= 4 or integers.dtype == device_dtype(integers):
         return integers
     return integers.clip(-1 if integers.dtype.kind == "i" else 0, np.iinfo(np.int32).max)
 
 
 def is_static(*extents: Any) -> bool:
     """Whether no extent is symbolic."""
-    return not any(map(jax.export.is_symbolic_dim, extents))
+    for extent in extents:
+        if type(extent) is not int and jax.export.is_symbolic_dim(extent):
+            return False
+    return True
 
 
 def is_empty(*extents: Any) -> bool:
     """Whether an extent is 0. A symbolic extent never is."""
-    return any(is_static(extent) and extent == 0 for extent in extents)
+    return 0 in filter(is_static, extents)
+
+
+def all_below(values: np.ndarray, stop: int) -> bool:
+    """Whether all the integers are in [0, stop), in one pass."""
+    if values.dtype.kind == "i":
+        stop = min(stop, 1 << (8 * values.itemsize - 1))
+        values = values.view(f"u{values.itemsize}")  # in which negative ones are large
+    elif values.dtype.kind != "u":
+        return all_below(values.astype(np.int8), stop)  # such as int4
+    return values.size == 0 or values.item(values.argmax()) < stop  # argmax starts up the fastest

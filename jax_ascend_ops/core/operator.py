@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -69,8 +69,7 @@ class Operator:
     explained: bool = True
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """A value of `implementation=`. Tests pass one directly, with knobs that force a tiling."""
 
     name: str | None

@@ -170,7 +170,9 @@ def quant(
         raise ValueError(f"input_offset must fit in 16 bits; got {offset}")
     in_half = dtype == np.float16
     offsets = [np.int32(np.float16(offset) if in_half else offset)] if offset else []
-    factor = static_factor(scale, x_dtype=dtype, divides=False)
+    # A known scale is its own factor, and saves an eager call a second launch.
+    is_factor = isinstance(scale, np.ndarray) and not in_half
+    factor = scale if is_factor else static_factor(scale, x_dtype=dtype, divides=False)
     options = {"divides": False, "in_half": in_half, "lowest": _lowest(min_neg_127)}
     return launch("quant", implementation, x, factor, *offsets, **options)
 

@@ -80,6 +80,8 @@ def require_narrowable(name: str, values: Callable[[], Any], *sources: Array) ->
 
 def scalar(name: str, value: Any, dtype: Any) -> Array:
     """A real number, which may be traced, as `dtype`."""
+    if type(value) is float and abs(value) < 1e38 and dtype in (np.float32, np.float64):
+        return np.asarray(value, dtype)
     array = as_array(name, value)
     if array.shape or array.dtype.kind in "bc":
         raise TypeError(f"{name} must be one real number; got {array.dtype}{list(array.shape)}")

@@ -130,6 +130,11 @@ def eager_call(function: Callable[..., Any], *arrays: Any, **options: Any) -> Ca
 
     def prepare() -> Callable[[], Any]:
         operands = jax.tree.map(jnp.asarray, arrays)
-        return lambda: jax.block_until_ready(function(*operands, **options))
+
+        def call() -> None:
+            results = function(*operands, **options)
+            (results[-1] if isinstance(results, tuple) else results).block_until_ready()
+
+        return call
 
     return prepare

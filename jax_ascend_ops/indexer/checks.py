@@ -1,5 +1,6 @@
 """Checks of the cache functions' arguments, all made before anything is written or donated."""
 
+import functools
 import math
 import numbers
 from typing import Any
@@ -21,10 +22,13 @@ _FORMATS_OF_MODE = {  # the default first
     MX_FP4: ("e2m1", "e1m2"),
 }
 FP8_DTYPES = {"e4m3": np.dtype(jnp.float8_e4m3fn), "e5m2": np.dtype(jnp.float8_e5m2)}
+_E8M0_DTYPES = np.dtype(np.uint8), np.dtype(jnp.float8_e8m0fnu)
 _FORMAT_OF_DTYPE = {
     **{dtype: name for name, dtype in FP8_DTYPES.items()},
     np.dtype(jnp.float4_e2m1fn): "e2m1",
 }
+
+_quantiser = functools.lru_cache(Quantiser)  # so that jit finds the very same one again
 
 
 def check_quantiser(
@@ -43,7 +47,7 @@ def check_quantiser(
             f"got {element_format!r}"
         )
     rounds = mode != ROW_SCALED or inputs.as_flag("round_scale", round_scale)
-    return Quantiser(
+    return _quantiser(
         mode, element_format, rounds, _check_x_scale(x_scale) if mode == STATIC else 1.0
     )
 
@@ -117,10 +121,10 @@ def check_arrays(cache: Array, scales: Array, quantiser: Quantiser, head_dim: in
             f"cache and cache_scale must have the same blocks; got {cache.shape} and {scales.shape}"
         )
     check_slot_count(math.prod(cache.shape[:2]))
-    wanted = ("uint8", "float8_e8m0fnu") if quantiser.group else ("float32",)
-    if inputs.device_dtype(scales).name not in wanted:
+    wanted = _E8M0_DTYPES if quantiser.group else (np.dtype(np.float32),)
+    if scales.dtype not in wanted and inputs.device_dtype(scales) not in wanted:
         raise TypeError(
-            f"cache_scale must be {' or '.join(wanted)} in quant_mode {quantiser.mode}; "
+            f"cache_scale must be {' or '.join(map(str, wanted))} in quant_mode {quantiser.mode}; "
             f"got {scales.dtype}"
         )
     width = row_elements(cache, quantiser)
@@ -136,7 +140,7 @@ def check_arrays(cache: Array, scales: Array, quantiser: Quantiser, head_dim: in
 
 def check_keys(x: Any) -> Array:
     x = inputs.as_array("x", x)
-    if inputs.device_dtype(x) not in (jnp.float16, jnp.bfloat16, jnp.float32):
+    if inputs.device_dtype(x) not in inputs.FLOAT_DTYPES[:3]:
         raise TypeError(f"x must be float16, bfloat16 or float32; got {x.dtype}")
     if x.ndim < 2:
         raise ValueError(f"x must have shape [..., tokens, d]; got {x.shape}")
@@ -150,11 +154,14 @@ def check_slots(name: str, slots: Any, count: Any, *, distinct: bool) -> Array:
     values = inputs.concrete(slots)
     if values is None or values.size == 0:
         return slots
-    used = np.sort(values[values >= 0])
-    if used.size and int(used[-1]) >= (count if inputs.is_static(count) else _MAX_SLOTS):
-        raise ValueError(f"{name} holds slot {used[-1]}, past the end of a cache of {count} slots")
-    if distinct and (twice := used[1:][used[1:] == used[:-1]]).size:
-        raise ValueError(f"{name} holds slot {twice[0]} more than once")
+    ordered = values.flatten()
+    ordered.sort()
+    if (last := ordered.item(-1)) >= (count if inputs.is_static(count) else _MAX_SLOTS):
+        raise ValueError(f"{name} holds slot {last}, past the end of a cache of {count} slots")
+    if distinct and np.count_nonzero(repeats := ordered[1:] == ordered[:-1]):
+        twice = ordered[1:][repeats & (ordered[1:] >= 0)]
+        if twice.size:
+            raise ValueError(f"{name} holds slot {twice[0]} more than once")
     return inputs.without_wrapping(slots)
 
 

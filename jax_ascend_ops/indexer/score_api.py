@@ -110,7 +110,7 @@ def _check(
         )
     q, weights = inputs.as_array("q", q), inputs.as_array("weights", weights)
     for name, array in (("q", q), ("weights", weights)):
-        if not jnp.issubdtype(array.dtype, jnp.floating):
+        if array.dtype.kind != "f" and not jnp.issubdtype(array.dtype, jnp.floating):
             raise TypeError(f"{name} must have a float dtype; got {array.dtype}")
     if q.ndim != 4 or q.shape[3] != cache.head_dim:
         raise ValueError(f"q must have shape [B, Sq, H, {cache.head_dim}]; got {q.shape}")
@@ -118,38 +118,44 @@ def _check(
         raise ValueError(f"compress_ratio must be at least 1; got {ratio}")
     block_table = inputs.as_integer_array("block_table", block_table)
     lengths = inputs.as_integer_array("lengths", lengths)
-    residual = inputs.as_integer_array("residual", 0 if residual is None else residual)
     if block_table.ndim != 2 or block_table.shape[0] != q.shape[0]:
         raise ValueError(
             f"block_table must have shape [{q.shape[0]}, blocks]; got {block_table.shape}"
         )
     shapes = {"weights": (weights, q.shape[:3]), "lengths": (lengths, q.shape[:1])}
-    shapes["residual"] = (residual, q.shape[:1] if residual.ndim else ())
+    if residual is not None:
+        residual = inputs.as_integer_array("residual", residual)
+        shapes["residual"] = (residual, q.shape[:1] if residual.ndim else ())
     for name, (array, shape) in shapes.items():
         if array.shape != shape:
             raise ValueError(f"{name} must have shape {shape}; got {array.shape}")
 
-    _check_range("residual", inputs.concrete(residual), ratio)
+    if residual is not None:
+        _check_range("residual", inputs.concrete(residual), ratio)
     known_lengths, table = inputs.concrete(lengths), inputs.concrete(block_table)
     _check_range("lengths", known_lengths, block_table.shape[1] * cache.block_size + 1)
-    if known_lengths is not None and table is not None:
+    if known_lengths is not None and table is not None and _strays(table, cache.num_blocks):
         reached = np.arange(table.shape[1]) * cache.block_size < known_lengths[:, None]
         _check_range("block_table's entries in use", table[reached], cache.num_blocks)
     operands = q, weights, cache, inputs.without_wrapping(block_table), lengths, residual
     return operands, _Rule(inputs.as_flag("causal", causal), ratio)
 
 
+def _strays(values: np.ndarray, stop: Any) -> bool:
+    return inputs.is_static(stop) and not inputs.all_below(values, stop)
+
+
 def _check_range(name: str, values: np.ndarray | None, stop: Any) -> None:
-    if values is not None and inputs.is_static(stop):
+    if values is not None and _strays(values, stop):
         outside = values[(values < 0) | (values >= stop)]
-        if outside.size:
-            raise ValueError(f"{name} must be in [0, {stop}); got {outside[0]}")
+        raise ValueError(f"{name} must be in [0, {stop}); got {outside[0]}")
 
 
-def _limits(lengths: jax.Array, residual: jax.Array, queries: Any, keys: Any, rule: _Rule) -> Any:
+def _limits(lengths: jax.Array, residual: Any, queries: Any, keys: Any, rule: _Rule) -> Any:
     """int32 [B, Sq]: how many keys each query sees."""
     lengths = jnp.clip(narrow(lengths), 0, int32(keys))[:, None]
-    residual = jnp.clip(narrow(residual), 0, rule.compress_ratio - 1).reshape(-1, 1)
+    residual = int32(0) if residual is None else narrow(residual)
+    residual = jnp.clip(residual, 0, rule.compress_ratio - 1).reshape(-1, 1)
     later = int32(queries) - 1 - iota(queries) if rule.causal else jnp.zeros(queries, jnp.int32)
     return jnp.maximum(lengths + (residual - later[None]) // rule.compress_ratio, 0)
 

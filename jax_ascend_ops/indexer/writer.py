@@ -8,30 +8,41 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_ascend_ops.core import floats
+from jax_ascend_ops.core.cpu_runtime import fits_one_kernel, run_on_cpu
 from jax_ascend_ops.core.device import Device
+from jax_ascend_ops.core.indexing import int32, take
+from jax_ascend_ops.core.inputs import is_static
 from jax_ascend_ops.core.operator import Backend, Operator
 from jax_ascend_ops.indexer.quantiser import MX_GROUP, Quantiser
 from jax_ascend_ops.pallas import cache_tiling
 from jax_ascend_ops.pallas.gpu import cache as gpu_cache
 from jax_ascend_ops.pallas.tpu import cache as tpu_cache
 
+_ONE_KERNEL_ELEMENTS = 2**15
+_MOST_FOLDED_GROUPS = 8
+
 
 def _quantise(x: jax.Array, quantiser: Quantiser, pack_apart: bool) -> tuple[jax.Array, jax.Array]:
     """Cache bytes and scales of each token."""
     quantiser = dataclasses.replace(quantiser, source=x.dtype)
     tokens, width = x.shape
-    # In groups even for one scale a row: XLA's CPU fuses a reduction only up to 32 elements.
     groups = x.astype(jnp.float32).reshape(tokens, width // MX_GROUP, MX_GROUP)
-    peaks = quantiser.measure(groups).max(2)
-    if quantiser.group is None:
-        peaks = lax.optimization_barrier(peaks).max(1, keepdims=True)
+    if quantiser.group is None and width <= _MOST_FOLDED_GROUPS * MX_GROUP:
+        # Elementwise first: a reduction along the vector lanes costs a CPU three times as much.
+        strips = (x[:, k : k + MX_GROUP].astype(jnp.float32) for k in range(0, width, MX_GROUP))
+        peaks = functools.reduce(jnp.maximum, map(quantiser.measure, strips)).max(1, keepdims=True)
+    else:
+        # In groups even for one scale a row: XLA's CPU fuses a reduction only up to 32 elements.
+        peaks = quantiser.measure(groups).max(2)
+        if quantiser.group is None:
+            peaks = lax.optimization_barrier(peaks).max(1, keepdims=True)
     scales, factors = quantiser.scale(peaks)
     codes = quantiser.codes(groups, factors[:, :, None]).astype(jnp.uint8).reshape(x.shape)
     if pack_apart:
@@ -57,24 +68,50 @@ def _scatter(stored: jax.Array, slots: jax.Array, rows: jax.Array) -> jax.Array:
     return whole.set(rows, mode="drop", wrap_negative_indices=False)
 
 
-def _write(
-    form: str | None,
-    cache: jax.Array,
-    scales: jax.Array,
-    x: jax.Array,
-    slots: jax.Array,
-    *,
-    quantiser: Quantiser,
-) -> tuple[jax.Array, jax.Array]:
-    codes, new_scales = _quantise(x, quantiser, pack_apart=form is not None)
-    if quantiser.writes_scales:
-        scales = _scatter(scales, slots, new_scales)
-    return _scatter(cache, slots, codes), scales
+def _store_in_turn(stored: jax.Array, slots: jax.Array, rows: jax.Array) -> jax.Array:
+    """`_scatter` as a loop, which can be part of one kernel."""
+    count, leading = math.prod(stored.shape[:-1]), (1,) * (stored.ndim - 1)
+
+    def store(token: jax.Array, stored: jax.Array) -> jax.Array:
+        slot, row, zero = take(slots, token), take(rows, token).reshape(*leading, -1), int32(0)
+        corner = [slot, zero]
+        if stored.ndim == 4:
+            size = int32(stored.shape[1])
+            corner = [lax.div(slot, size), lax.rem(slot, size), zero, zero]
+        old = lax.dynamic_slice(stored, corner, row.shape, allow_negative_indices=False)
+        row = jnp.where((slot >= 0) & (slot < count), row, old)
+        return lax.dynamic_update_slice(stored, row, corner, allow_negative_indices=False)
+
+    return lax.fori_loop(int32(0), int32(slots.size), store, stored)
 
 
-def _plan_xla(device: Device, *operands: Any, quantiser: Quantiser) -> str | None:
-    apart = device.platform == "cpu" and quantiser.per_byte == 2
-    return "nibbles packed in a pass of their own" if apart else None
+class _Form(NamedTuple):
+    pack_apart: bool = False
+    one_kernel: bool = False
+
+    def __repr__(self) -> str:
+        return "one kernel" if self.one_kernel else "nibbles packed in a pass of their own"
+
+
+def _write(form: _Form | None, *operands: jax.Array, quantiser: Quantiser) -> Any:
+    pack_apart, one_kernel = form or _Form()
+    store = _store_in_turn if one_kernel else _scatter
+
+    def write(cache: jax.Array, scales: jax.Array, x: jax.Array, slots: jax.Array) -> Any:
+        codes, new_scales = _quantise(x, quantiser, pack_apart)
+        if quantiser.writes_scales:
+            scales = store(scales, slots, new_scales)
+        return store(cache, slots, codes), scales
+
+    return run_on_cpu(write, *operands, one_kernel=one_kernel)
+
+
+def _plan_xla(
+    device: Device, cache: Any, scales: Any, x: Any, slots: Any, *, quantiser: Quantiser
+) -> _Form | None:
+    small = is_static(*cache.shape) and fits_one_kernel(device, x.size, _ONE_KERNEL_ELEMENTS)
+    form = _Form(device.platform == "cpu" and quantiser.per_byte == 2, small)
+    return form if any(form) else None
 
 
 def _plan_kernel(
