@@ -29,7 +29,9 @@ pytestmark = pytest.mark.usefixtures("no_races")
 MODES = ["sum", "mean", "max"]
 TREE = pytest.param(tiled("xla", form="tree", group=2), id="xla-tree")  # what accelerators get
 SCATTER = pytest.param(tiled("xla", form="scatter", group=2, chunk=3), id="xla-small-chunks")
-EVERY_FORM = [*EVERY_IMPLEMENTATION, TREE]
+# Small cases would all take the form "loop". With this one, ragged bags get "scatter".
+LARGE = pytest.param(tiled("xla", form="columns"), id="xla-as-if-large")
+EVERY_FORM = [*EVERY_IMPLEMENTATION, TREE, LARGE]
 
 
 def assert_like_oracle(weight, indices, offsets=None, *, implementation, absolute=2e-5, **options):
@@ -188,7 +190,13 @@ def test_2d_lengths_around_the_group_size(length, mode):
 @pytest.mark.parametrize("implementation", GPU_KERNELS)
 @pytest.mark.parametrize(
     ("mode", "width", "dtype"),
-    [("sum", 64, np.float32), ("max", 192, np.float16), ("mean", 2048, jnp.bfloat16)],
+    [
+        ("sum", 64, np.float32),
+        ("max", 192, np.float16),
+        ("mean", 2048, jnp.bfloat16),
+        ("max", 16, np.float32),
+        ("sum", 32, jnp.bfloat16),
+    ],
 )
 def test_gpu_kernel_around_its_rows_in_flight(implementation, mode, width, dtype):
     table, indices, bounds = draw([0, 1, 2, 3, 4, 6, 7, 0], 10, width, dtype)
@@ -226,12 +234,14 @@ def test_tpu_kernel_across_blocks_windows_and_its_ring(implementation, mode, row
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("implementation", ["xla", SCATTER])
+@pytest.mark.sampled(everyday=2)
 @hypothesis.settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @hypothesis.given(
     cuts=st.lists(st.integers(0, 40), min_size=5, max_size=5),
     indices=st.lists(st.integers(0, 5), min_size=40, max_size=40),
 )
-def test_any_offsets_and_tail(mode, cuts, indices):
+def test_any_offsets_and_tail(implementation, mode, cuts, indices):
     table = draw([], 6, 3)[0].round()  # with many ties
     assert_like_oracle(
         table,
@@ -240,7 +250,7 @@ def test_any_offsets_and_tail(mode, cuts, indices):
         mode=mode,
         include_last_offset=True,
         padding_idx=1,
-        implementation=None,
+        implementation=implementation,
     )
 
 

@@ -127,7 +127,7 @@ def test_explain_finds_every_call():
         ("tensor_equal", "interpret_tpu"),
     ]
     assert "embedding_bag(float32[1000, 128], int32[16, 4]" in str(explanation)
-    assert "tiling: form=columns" in str(explanation)
+    assert "tiling: form=loop" in str(explanation)
     assert "not pallas_tpu: it needs platform tpu" in str(explanation)
     assert str(jao.explain(jnp.sin, 1.0)) == "no operator calls"
     with pytest.raises(ValueError, match=r"device must be None or one of cpu, t4.*got 'b200'"):

@@ -16,6 +16,7 @@ from tests.support import KERNELS, assert_matches, on_cpu_only
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
+# Their first cases get no kernel. Those that have one are tested in modules of their own.
 WITHOUT_KERNELS = (
     "embedding_bag_sparse_grad",
     "embedding_renorm",

@@ -44,7 +44,7 @@ def plan(
         return XlaBagTiling("loop", min(group, 8))
     # Only this form leaves bags that are split over devices where they are.
     by_columns = is_static(length) and (length <= _MAX_COLUMNS or device.partitioned)
-    if form is None and bags.bounds is None and by_columns:
+    if form in (None, "columns") and bags.bounds is None and by_columns:
         return XlaBagTiling("columns", group)
     if device.platform != "cpu" or form == "tree":
         return XlaBagTiling("tree", group)

@@ -36,7 +36,8 @@ def run_on_cpu(function: Callable[..., Any], *operands: Any, one_kernel: bool) -
         # XLA may divide any other root among threads, and then cannot compile the kernel.
         return function(*operands), int32(0)
 
-    results = jax.jit(with_a_tuple_for_root)(*operands)
+    # Without the barrier XLA moves constants into the call, and may abort on what they fold to.
+    results = jax.jit(with_a_tuple_for_root)(*lax.optimization_barrier(operands))
     return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")[0]
 
 

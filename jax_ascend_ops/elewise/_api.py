@@ -170,9 +170,11 @@ def quant(
         raise ValueError(f"input_offset must fit in 16 bits; got {offset}")
     in_half = dtype == np.float16
     offsets = [np.int32(np.float16(offset) if in_half else offset)] if offset else []
-    # A known scale is its own factor, and saves an eager call a second launch.
-    is_factor = isinstance(scale, np.ndarray) and not in_half
-    factor = scale if is_factor else static_factor(scale, x_dtype=dtype, divides=False)
+    if isinstance(scale, np.ndarray):  # worked out here, which saves an eager call a launch
+        with np.errstate(over="ignore"):
+            factor: Any = scale.astype(np.float16).astype(scale.dtype) if in_half else scale
+    else:
+        factor = static_factor(scale, x_dtype=dtype, divides=False)
     options = {"divides": False, "in_half": in_half, "lowest": _lowest(min_neg_127)}
     return launch("quant", implementation, x, factor, *offsets, **options)
 

@@ -15,6 +15,7 @@ Job = Callable[[float], str]
 Lister = Callable[[], Sequence[tuple[str, Job]]]
 
 _STARTING = "starting"
+_START_SECONDS = 90
 
 
 class Report(NamedTuple):
@@ -44,11 +45,13 @@ def _messages(list_jobs: Lister, first: int, deadline: float, patience: float) -
     worker = context.Process(target=_work, args=(list_jobs, first, deadline, theirs))
     worker.start()
     theirs.close()
+    allowed: float = _START_SECONDS
     try:
-        while ours.poll(max(min(patience, deadline - time.time()), 0)):
+        while ours.poll(max(min(allowed, deadline - time.time()), 0)):
             yield ours.recv()
+            allowed = patience
         if time.time() < deadline:
-            yield f"no answer in {patience:.0f} s"
+            yield f"no answer in {allowed:.0f} s"
     except EOFError:
         worker.join(5)
         yield f"the process ended with status {worker.exitcode}"

@@ -63,7 +63,7 @@ def winner(seconds: Mapping[str, float], usual: str) -> str:
     return fastest if seconds[fastest] * _MARGIN < seconds.get(usual, math.inf) else usual
 
 
-def _calls(workload: Workload, arrays: Sequence[Any]) -> Iterator[Call]:
+def calls_in(workload: Workload, arrays: Sequence[Any]) -> Iterator[Call]:
     for equation in equations_of(workload.program(None).trace(*arrays).jaxpr.jaxpr):
         if equation.primitive is operator_p:
             yield equation.params["call"]
@@ -75,7 +75,7 @@ def tune_workload(
     """Tunes each call in `workload` that is not `known`. After `seconds` no sweep goes on."""
     deadline, device, inputs = time.monotonic() + seconds, local_device(), workload.inputs()
     outcome, expected = Outcome([], {}), None
-    for call in _calls(workload, inputs[0]):
+    for call in calls_in(workload, inputs[0]):
         settled, options = [*known, *outcome.entries], candidates(call, device)
         if len(options) < 2 or any(entry.is_for(call) for entry in settled):
             continue

@@ -25,6 +25,15 @@ class Compiled:
     registers: list[int]
     spilled_bytes: int
     assembler_report: str
+    shared_bytes: int
+    shared_limit: int
+
+    @property
+    def resident_blocks(self):
+        """Of one warpgroup each, on a multiprocessor."""
+        by_registers = 2**16 // (128 * (-(-max(self.registers) // 8) * 8))
+        by_memory = (self.shared_limit + 1024) // (self.shared_bytes + 1024)
+        return min(by_registers, by_memory, 8 if self.shared_limit == GPUS["t4"][2] else 12)
 
 
 class Target:
@@ -38,7 +47,7 @@ class Target:
         mesh = jax.sharding.Mesh([self._device], ("x",))
         sharding = jax.NamedSharding(mesh, jax.P())
         operands = jax.tree.map(lambda x: x.update(sharding=sharding), operands)
-        for stale in self._dump_folder.glob("*.ptx"):
+        for stale in self._dump_folder.iterdir():
             stale.unlink()
         # Without the default device Mosaic GPU would assume Hopper.
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.default_device(self._device):
@@ -47,6 +56,9 @@ class Target:
         for path in self._dump_folder.glob("*.ptx"):
             ptx.append(path.read_text())
             reports += self._assemble(path)
+        launches = (path.read_text() for path in self._dump_folder.glob("*.after_layout_*"))
+        shared = re.findall(r"dynamic_shared_memory_size %c(\d+)", "".join(launches))
+        assert len(shared) == len(ptx), "the dump no longer shows each kernel's shared memory"
         return Compiled(
             program.as_text(),
             program.memory_analysis().temp_size_in_bytes,
@@ -55,6 +67,8 @@ class Target:
             [int(n) for n in re.findall(r"Used (\d+) registers", reports)],
             sum(map(int, re.findall(r"(\d+) bytes (?:spill|stack frame)", reports))),
             reports,
+            max(map(int, shared), default=0),
+            GPUS[self.name][2] if self.is_gpu else 0,
         )
 
     def _assemble(self, path):

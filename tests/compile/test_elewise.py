@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 from jax_ascend_ops import elewise
-from tests.compile.test_kernels import MB, compile_kernel, wide_loads
+from tests.compile.test_kernels import MB, assert_in_flight, compile_kernel, wide_loads
 from tests.elewise_oracle import CALLS
 from tests.support import spec
 
@@ -20,6 +20,8 @@ def test_every_dtype(target, name):
         assert tiling.copies or program.temporary_bytes < 8 * MB
         if target.is_gpu and tiling.vector * dtypes[0].itemsize == 16:
             assert wide_loads(program)
+        if target.is_gpu and name == "dynamic_quant":
+            assert_in_flight(program, tiling.tile[0] * tiling.tile[1] * dtypes[0].itemsize)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ MB = 2**20
 def compile_kernel(target, function, *operands, donated=0, registers=128):
     """Compiles what `explain` says that the target takes; returns the program and its tiling."""
     function = functools.partial(function, implementation=target.kernel)
-    (call,) = jao.explain(function, *operands, device=target.name)
+    *_, call = jao.explain(function, *operands, device=target.name)
     program = target.compile(function, *operands, donated=donated)
     assert target.custom_call in program.text
     if target.is_gpu:
@@ -28,6 +28,11 @@ def compile_kernel(target, function, *operands, donated=0, registers=128):
 
 def wide_loads(program):
     return len(re.findall(r"ld(?:\.global)?\.v4\.b32", program.ptx[0]))
+
+
+def assert_in_flight(program, bytes_per_block, wanted=24 * 1024):
+    """An H100's bandwidth times half a microsecond of latency is 13 KB for each multiprocessor."""
+    assert program.resident_blocks * bytes_per_block >= wanted
 
 
 def bag(mode, *operands, implementation):
@@ -55,6 +60,8 @@ def bag_operands(mode, table, dtype, positions=2**18, bags=4096):
         ("sum", 128, jnp.float32),
         ("mean", 128, jnp.bfloat16),
         ("max", 128, jnp.float32),
+        ("sum", 16, jnp.float32),
+        ("max", 32, jnp.bfloat16),
         ("sum", 64, jnp.float32),
         ("max", 64, jnp.bfloat16),
         ("mean", 192, jnp.float16),
@@ -75,6 +82,30 @@ def test_bag(target, mode, width, dtype):
     assert program.temporary_bytes < operands[0].size * operands[0].dtype.itemsize / 16
     if target.is_gpu and tiling.vector * operands[0].dtype.itemsize == 16:
         assert wide_loads(program) >= tiling.rows_in_flight
+    if target.is_gpu:  # rows under 256 bytes fall short, as a block loads one at a time
+        row = tiling.columns * operands[0].dtype.itemsize
+        assert_in_flight(program, tiling.rows_in_flight * row, min(64 * row, 24 * 1024))
+
+
+@pytest.mark.parametrize(
+    ("mode", "width", "dtype"),
+    [("sum", 128, jnp.float32), ("max", 512, jnp.bfloat16), ("mean", 16, jnp.float16)],
+)
+def test_bag_gradient(target, mode, width, dtype):
+    if not target.is_gpu:
+        pytest.skip("only a GPU has this kernel")
+
+    def gradient(cotangent, table, *lists, implementation):
+        return jao.embedding_bag_sparse_grad(
+            cotangent, table, *lists, mode=mode, implementation=implementation
+        )
+
+    operands = bag_operands("mean", (500_001, width), dtype, positions=2**12, bags=256)
+    program, tiling = compile_kernel(target, gradient, spec((256, width), dtype), *operands)
+    assert not any(re.search(r"\b(atom|red)\.", ptx) for ptx in program.ptx)  # so, one order
+    assert program.temporary_bytes < 4 * MB
+    if width >= 128:
+        assert_in_flight(program, tiling.rows_in_flight * tiling.columns * 4)
 
 
 @pytest.mark.parametrize(
@@ -121,6 +152,7 @@ def test_tensor_equal(target, shape, dtype):
     assert tiling.copies or program.temporary_bytes < MB
     if target.is_gpu and shape:
         assert wide_loads(program) >= 2
+        assert_in_flight(program, 2 * tiling.tile * x.dtype.itemsize)
 
 
 @pytest.mark.parametrize(
@@ -182,6 +214,9 @@ def test_cache_write_in_place_past_2_gib(target, mode, element_format, width, dt
         target, jao.IndexerCache.write, *operands, donated=1, registers=registers
     )
     assert tiling.copies is None
+    if target.is_gpu and width >= 128:
+        assert wide_loads(program) >= 4 or mode == 3
+        assert_in_flight(program, tiling.tokens_per_block * width * operands[1].dtype.itemsize)
     assert program.temporary_bytes < 16 * MB
     assert program.aliased_bytes >= jax.tree.leaves(cache)[0].size > 2**31
 

@@ -99,6 +99,8 @@ _BAG_CASES = [
     _bag_case("wide rows", "max", (21, 384), jnp.bfloat16, tail=0),
     _bag_case("2-D, weights", "sum", (16, 128), jnp.bfloat16, grid=(5, 9), weighted=True),
     _bag_case("width 64", "mean", (200, 64), np.float16, padding_idx=3),
+    _bag_case("width 16", "sum", (30, 16), weighted=True),
+    _bag_case("width 32", "max", (30, 32), jnp.bfloat16, lengths=(9, 0, 40, 25)),
     _bag_case("no bags", "mean", (4, 128), lengths=(), tail=2),
     _bag_case("2-D, no indices", "mean", (4, 128), grid=(3, 0)),
     _bag_case("no columns", "max", (4, 0)),
@@ -109,6 +111,7 @@ _SPARSE_CASES = [
     _bag_case("by frequency", "mean", (9, 64), jnp.bfloat16, sparse=True, scale_grad_by_freq=True),
     _bag_case("2-D, padding", "max", (2000, 3), grid=(2, 5), padding_idx=1, sparse=True),
     _bag_case("no indices", "sum", (4, 3), lengths=(0,), sparse=True),
+    _bag_case("hot rows", "mean", (2, 128), lengths=(300, 1, 299), sparse=True),
 ]
 
 

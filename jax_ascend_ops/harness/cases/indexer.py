@@ -59,19 +59,28 @@ _WRITE_CASES = [
     _write_case(3, "e2m1", np.float16, 6, 128),
     _write_case(3, "e1m2", jnp.bfloat16, 6, 64, spare=1),
     _typed_write_case(),
+    _write_case(1, "e4m3", jnp.bfloat16, 70, 128),
 ]
 
 
 def _reader_case(
-    mode: int, queries: int, table: int, *, top_k: int = 0, transformed: bool = False, **rule: Any
+    mode: int,
+    queries: int,
+    table: int,
+    *,
+    size: int = 3,
+    width: int = 32,
+    top_k: int = 0,
+    transformed: bool = False,
+    **rule: Any,
 ) -> Case:
     def make(rng: np.random.Generator) -> list[np.ndarray]:
-        q, weights = (rng.standard_normal((2, queries, 3, *d), np.float32) for d in ([32], []))
+        q, weights = (rng.standard_normal((2, queries, 3, *d), np.float32) for d in ([width], []))
         lists = (
             rng.integers(0, 6, (2, table), np.int32),
-            rng.integers(0, 3 * table + 1, 2, np.int32),
+            rng.integers(0, size * table + 1, 2, np.int32),
         )
-        return [q, weights, *draw_cache(rng, 6, 3, 32, mode), *lists]
+        return [q, weights, *draw_cache(rng, 6, size, width, mode), *lists]
 
     def function(q: Any, weights: Any, *others: Any, implementation: Any) -> jax.Array:
         element_format = "e4m3" if mode == 1 else None
@@ -83,8 +92,8 @@ def _reader_case(
         )
         return read(q, weights, cache, *others[2:], **rule, implementation=implementation)
 
-    close = Tolerance(ulps=8, absolute=2e-5)
-    name = f"mode {mode}, {queries} queries, {3 * table} keys"
+    close = Tolerance(ulps=8, absolute=2e-5 * (width / 32) ** 2)
+    name = f"mode {mode}, {queries} queries, {size * table} keys"
     gradients = () if top_k else (0, 1)
     return Case(name, function, make, close, gradients, close, transformed)
 
@@ -94,6 +103,8 @@ _SCORE_CASES = [
     _reader_case(0, 5, 3, compress_ratio=4, residual=1),
     _reader_case(3, 1, 1, causal=False),
     _reader_case(1, 0, 2, transformed=True),
+    _reader_case(1, 2, 5, size=64, width=128),
+    _reader_case(0, 1, 3, size=32, width=128),
 ]
 _TOP_K_CASES = [
     _reader_case(1, 3, 5, top_k=4, transformed=True),
