@@ -14,7 +14,7 @@ from jax_ascend_ops.pallas.tiling import (
 )
 
 GPU_KEYS = 64  # the rows of one wgmma
-_GPU_SHARED_BYTES = 112 * 1024  # so that two blocks fit on a multiprocessor
+_GPU_SHARED_BYTES = 110 * 1024  # so that two blocks fit on a multiprocessor
 _TPU_MOST_PAGES = 2**17  # whose numbers must fit in scalar memory
 
 GPU_SWEEP = ({"keys": 128}, {"keys": 256}, {"keys": 512})
@@ -74,7 +74,9 @@ def gpu_scores(work: Scoring, *, keys: int = 512) -> ScoreTiling:
         raise Declined(f"keys must have 64, 128 or 256 elements; these have {work.width}")
     heads = round_up(work.heads, 8)
     room = _GPU_SHARED_BYTES - 2 * work.pieces * heads * work.width
-    keys = min(keys, round_up(work.keys, GPU_KEYS), room // work.width // GPU_KEYS * GPU_KEYS)
+    while keys and keys * work.width > room:
+        keys //= 2
+    keys = min(keys, round_up(work.keys, GPU_KEYS))
     if heads > 64 or keys < GPU_KEYS:
         raise Declined(f"a query of {work.heads} x {work.width} does not fit on chip")
     return ScoreTiling(page=math.gcd(work.block_size, GPU_KEYS), keys=keys, queries=1, heads=heads)

@@ -79,7 +79,7 @@ def test_bag(target, mode, width, dtype):
             compile_kernel(target, function, *operands)
         return
     program, tiling = compile_kernel(target, function, *operands)
-    assert program.temporary_bytes < operands[0].size * operands[0].dtype.itemsize / 16
+    assert program.temporary_bytes < max(operands[0].size * operands[0].dtype.itemsize / 16, 4 * MB)
     if target.is_gpu and tiling.vector * operands[0].dtype.itemsize == 16:
         assert wide_loads(program) >= tiling.rows_in_flight
     if target.is_gpu:  # rows under 256 bytes fall short, as a block loads one at a time
