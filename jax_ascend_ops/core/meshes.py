@@ -7,6 +7,8 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_ascend_ops.core.errors import UnsupportedError
+
 
 def _varying_axes(x: Any) -> frozenset[Any]:
     return jax.typeof(x).manual_axis_type.varying
@@ -121,3 +123,8 @@ def split_first_axis(x: Any, mesh: Any, axes: tuple[str, ...]) -> Any:
 def overlap(first: Any, second: Any) -> bool:
     """Whether two entries of a `PartitionSpec` share a mesh axis."""
     return bool(set(jax.tree.leaves(first)) & set(jax.tree.leaves(second)))
+
+
+def require_one_device_to_interpret_barriers() -> None:
+    if jax.sharding.get_abstract_mesh().size > 1:
+        raise UnsupportedError("JAX's GPU interpreter cannot run barriers on several devices")

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ascend_ops.core import meshes
 from jax_ascend_ops.core.casts import cast_tile
 from jax_ascend_ops.core.device import Device
-from jax_ascend_ops.core.errors import UnsupportedError
 from jax_ascend_ops.core.operator import Backend, Operator
 from jax_ascend_ops.fusion import primitives
 from jax_ascend_ops.fusion.cube import Cube
@@ -174,8 +174,8 @@ class _Kernel:
         return self.tile(device, _product(task, work), **knobs)
 
     def run(self, launch: Launch, *operands: jax.Array, work: Work, interpret: bool) -> Any:
-        if interpret and self is _GPU and jax.sharding.get_abstract_mesh().size > 1:
-            raise UnsupportedError("JAX's GPU interpreter cannot run barriers on several devices")
+        if interpret and self is _GPU:
+            meshes.require_one_device_to_interpret_barriers()
         task = launch.task
         cube, product, loads = Cube.of(task), _product(task, work), _side_loads(task)
         sides = [

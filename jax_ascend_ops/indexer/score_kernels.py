@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.core import floats
+from jax_ascend_ops.core import floats, meshes
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import iota, take
 from jax_ascend_ops.core.operator import Backend
@@ -94,16 +94,18 @@ def _arrange(
 
 def _run(
     score_keys: Callable[..., jax.Array],
-    converts_fp8: bool,
+    is_gpu: bool,
     tiling: ScoreTiling,
     *operands: jax.Array,
     interpret: bool,
     **attributes: Any,
 ) -> jax.Array:
     quantiser = attributes["quantiser"]
+    if interpret and is_gpu:
+        meshes.require_one_device_to_interpret_barriers()
 
     def decode(codes: jax.Array) -> jax.Array:
-        if converts_fp8 and quantiser.element_format in FP8_DTYPES:
+        if is_gpu and quantiser.element_format in FP8_DTYPES:  # Hopper converts these itself
             typed = lax.bitcast_convert_type(codes, FP8_DTYPES[quantiser.element_format])
             return typed.astype(jnp.float32).astype(jnp.bfloat16)
         return quantiser.values(codes).astype(jnp.bfloat16)
