@@ -54,6 +54,10 @@ def embedding_bag(
         padding_idx=padding_idx,
         scale_grad_by_freq=scale_grad_by_freq,
     )
+    if not inputs.is_static(*(n for x in (weight, *lists) if x is not None for n in x.shape)):
+        raise ValueError(
+            "sharded.embedding_bag needs static shapes: shard_map has no symbolic ones"
+        )
     axes = _check_axes(mesh, axis_name, weight.shape[0])
     if not inputs.is_traced(weight) and isinstance(mesh, jax.sharding.Mesh):
         weight = _placed(weight, mesh, axes)

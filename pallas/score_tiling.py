@@ -72,6 +72,8 @@ def gpu_scores(work: Scoring, *, keys: int = 512) -> ScoreTiling:
     _check(work, block_multiple=8)
     if work.width not in (64, 128, 256):
         raise Declined(f"keys must have 64, 128 or 256 elements; these have {work.width}")
+    if work.groups > 4:
+        raise Declined(f"its registers hold 4 scales for each key; these have {work.groups}")
     heads = round_up(work.heads, 8)
     room = _GPU_SHARED_BYTES - 2 * work.pieces * heads * work.width
     while keys and keys * work.width > room:

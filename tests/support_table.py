@@ -12,6 +12,7 @@ import sys
 import tempfile
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jax_ascend_ops as jao
@@ -39,7 +40,7 @@ def table_gradient(cotangent, table, indices, implementation):
 
 def fused(a, b, implementation):
     def layer(a, b):
-        return jax.nn.relu(a @ b) + a
+        return jax.nn.relu(jnp.matmul(a, b)) + a
 
     return (
         layer if implementation == "reference" else jao.fuse(layer, implementation=implementation)

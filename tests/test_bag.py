@@ -327,6 +327,23 @@ def test_temporaries_stay_small_at_a_real_size(dtype, mode, lists):
     assert program.memory_analysis().temp_size_in_bytes < 16e6
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_a_few_rows_of_a_large_table(mode):
+    table, indices, bounds = draw([3, 0, 11, 1], 5000, 128, jnp.bfloat16)
+    indices, options = 4999 - indices % 4, {"mode": mode, "padding_idx": 4998}
+    assert_like_oracle(table, indices, bounds[:-1], **options, implementation=None)
+    y = jax.jit(functools.partial(jao.embedding_bag, **options))(table, np.int32([[5000], [7]]))
+    assert_matches(y, np.stack([np.full(128, np.nan, table.dtype), table[7]]))
+
+
+@on_cpu_only
+@pytest.mark.parametrize("lists", [[(6,), (2,)], [(2, 3)], [(1, 40)]], ids=str)
+def test_a_few_rows_of_a_computed_table_do_not_store_it(lists):
+    bag = jax.jit(lambda tables, *lists: jao.embedding_bag(tables[1].astype(jnp.float32), *lists))
+    operands = spec((2, 250_000, 64), jnp.float16), *(spec(x, jnp.int32) for x in lists)
+    assert bag.lower(*operands).compile().memory_analysis().temp_size_in_bytes < 1e6
+
+
 @pytest.mark.slow
 def test_rows_past_2_to_the_31_elements():
     rows = 2**24 + 8

@@ -154,3 +154,8 @@ def test_info_when_jax_cannot_start():
     broken = os.environ | {"JAX_PLATFORMS": "abacus"}
     printed = subprocess.check_output(command, cwd=ROOT, env=broken, text=True)
     assert re.search("devices: JAX cannot start.*abacus", printed)
+
+
+def test_dict_keys_must_agree():
+    found = compare({"b": 1, "c": 2}, {"a": 1, "b": 2}, EXACT).mismatch
+    assert found == "got result['b'], expected result['a']"

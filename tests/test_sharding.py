@@ -255,3 +255,10 @@ def test_two_processes():
     for worker, output in zip(workers, outputs, strict=True):
         assert worker.returncode == 0, output
         assert "3 modes agree" in output
+
+
+def test_symbolic_shapes_are_refused():
+    on = {"mesh": mesh_of(AxisType.Auto, rows=4), "axis_name": "rows"}
+    indices = spec(jax.export.symbolic_shape("b, 3"), jnp.int32)
+    with pytest.raises(ValueError, match="needs static shapes"):
+        jax.eval_shape(functools.partial(jao.sharded.embedding_bag, **on), spec((8, 2)), indices)

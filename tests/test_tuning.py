@@ -163,3 +163,15 @@ def test_tune_leaves_a_foreign_file_alone(monkeypatch, tmp_path, capsys):
         cli.main(["tune", "--output", str(path)])
     assert "is not a tuning file" in capsys.readouterr().err
     assert path.read_text() == "{}"
+
+
+def test_the_size_of_a_gradient_counts_among_the_extents():
+    def call_for(rows):
+        sparse = Workload("", None, jao.embedding_bag_sparse_grad, None, None, None)
+        operands = spec((4, 8)), spec((rows, 8)), spec((4, 2), jnp.int32)
+        return next(tune.calls_in(sparse, operands))
+
+    cpu = NAMED_DEVICES["cpu"]
+    with tuning.following([tuning.Entry.of(call_for(100), cpu, "xla", {})]):
+        assert tuning.loaded_entry(call_for(800), cpu)
+        assert not tuning.loaded_entry(call_for(801), cpu)

@@ -14,7 +14,7 @@ from jax_ascend_ops.bag.folds import Fold, Reducer, Slot, XlaBagTiling
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.cpu_runtime import fits_one_kernel, run_on_cpu
 from jax_ascend_ops.core.device import Device
-from jax_ascend_ops.core.indexing import take
+from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty, is_static
 from jax_ascend_ops.pallas.tiling import ceil_div
 
@@ -69,8 +69,33 @@ def _group_size(device: Device, table: Any, bags: Bags, mode: str) -> int:
 def pool(tiling: XlaBagTiling, table: jax.Array, *operands: Any, **attributes: Any) -> Any:
     if tiling.form == "empty":
         return reference.pool(table, *operands, **attributes)
+    if tiling.form != "loop":
+        return _pool(tiling, table, *operands, **attributes)
+    if table.size > _ONE_KERNEL_ELEMENTS:
+        return _pool_gathered(tiling, table, Bags(*operands).flat(), **attributes)
     function = functools.partial(_pool, tiling, **attributes)
-    return run_on_cpu(function, table, *operands, one_kernel=tiling.form == "loop")
+    return run_on_cpu(function, table, *operands, one_kernel=True)
+
+
+def _pool_gathered(
+    tiling: XlaBagTiling,
+    table: jax.Array,
+    bags: Bags,
+    *,
+    padding_idx: int | None,
+    **attributes: Any,
+) -> Any:
+    """Gathers ahead of the kernel, for which a table that XLA computes would be stored whole."""
+    size = bags.indices.size  # one more row stands for padding
+
+    def by_position(gathered: jax.Array, bags: Bags) -> Any:
+        usable, bad = classify(bags.indices, table.shape[0], padding_idx)
+        bags = bags._replace(indices=jnp.where(usable, iota(size), jnp.where(bad, -1, int32(size))))
+        padding = None if padding_idx is None else size
+        return _pool(tiling, gathered, *bags, padding_idx=padding, **attributes)
+
+    gathered = take_rows(table, jnp.pad(bags.indices, (0, 1)))
+    return run_on_cpu(by_position, gathered, bags, one_kernel=True)
 
 
 def _pool(tiling: XlaBagTiling, table: jax.Array, *operands: Any, **attributes: Any) -> Any:

@@ -19,6 +19,7 @@ from jax_ascend_ops.core.operator import Call
 FORMAT = "jax_ascend_ops.tuning"
 FORMAT_VERSION = 1
 _IMPLEMENTATIONS = ("xla", "pallas_gpu", "pallas_tpu")
+_SIZE_ATTRIBUTES = ("block_size", "table_rows", "top_k")
 _REACH = 8  # an entry serves extents up to this factor from its own
 
 
@@ -28,7 +29,7 @@ class Entry:
 
     Attributes:
         call: What a call must share with it: see `kind_of`.
-        extents: Those of all operands, in order.
+        extents: Those of all operands in order, then the attributes that are sizes.
         knobs: One of the implementation's sweep, or none.
         seconds: What each candidate took. Only for the reader.
     """
@@ -94,13 +95,14 @@ def kind_of(call: Call) -> str:
     parts += [
         f"{name}={value}"
         for name, value in sorted(call.attributes)
-        if value is not None and type(value) not in (int, float)
+        if value is not None and type(value) not in (int, float) and name not in _SIZE_ATTRIBUTES
     ]
     return f"{call.operator.name}({', '.join(parts)})"
 
 
 def extents_of(call: Call) -> list[int]:
-    return [n for x in call.operand_types if x is not None for n in x.shape]
+    sizes = [value for name, value in sorted(call.attributes) if name in _SIZE_ATTRIBUTES]
+    return [n for x in call.operand_types if x is not None for n in x.shape] + sizes
 
 
 def loaded_entry(call: Call, device: Device) -> Entry | None:

@@ -48,17 +48,25 @@ def compare(
 
     NaN matches NaN, and exact floats must agree in sign.
     """
-    got, wanted = jax.tree.leaves_with_path(actual), jax.tree.leaves(expected)
+    got, wanted = map(jax.tree.leaves_with_path, (actual, expected))
     if len(got) != len(wanted):
         return Comparison(np.inf, f"{len(got)} results, expected {len(wanted)}")
     error, mismatches = 0.0, []
-    for (path, x), y in zip(got, wanted, strict=True):
+    for (path, x), (wanted_path, y) in zip(got, wanted, strict=True):
+        if _dict_keys(path) != _dict_keys(wanted_path):
+            names = map(jax.tree_util.keystr, (path, wanted_path))
+            return Comparison(np.inf, "got result{}, expected result{}".format(*names))
         x, y = np.asarray(x), np.asarray(y)
         leaf = _compare_arrays(x, y, tolerance(y.dtype) if callable(tolerance) else tolerance)
         error = max(error, leaf.error)
         if leaf.mismatch:
             mismatches.append(f"result{jax.tree_util.keystr(path)}: {leaf.mismatch}")
     return Comparison(error, "; ".join(mismatches) or None)
+
+
+def _dict_keys(path: Any) -> list[Any]:
+    """Lists, tuples and named tuples may stand for each other."""
+    return [step.key for step in path if isinstance(step, jax.tree_util.DictKey)]
 
 
 def unit_in_last_place(values: np.ndarray, dtype: Any) -> np.ndarray:

@@ -39,7 +39,7 @@ def _work(list_jobs: Lister, first: int, deadline: float, pipe: Any) -> None:
 
 
 def _messages(list_jobs: Lister, first: int, deadline: float, patience: float) -> Iterator[Any]:
-    """What one worker sends; then, if it stops sending before the deadline, why."""
+    """What one worker sends; then, unless it has only just run out of time, why it stopped."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
     worker = context.Process(target=_work, args=(list_jobs, first, deadline, theirs))
@@ -47,11 +47,11 @@ def _messages(list_jobs: Lister, first: int, deadline: float, patience: float) -
     theirs.close()
     allowed: float = _START_SECONDS
     try:
-        while ours.poll(max(min(allowed, deadline - time.time()), 0)):
+        while ours.poll(wait := max(min(allowed, deadline - time.time()), 0)):
             yield ours.recv()
             allowed = patience
-        if time.time() < deadline:
-            yield f"no answer in {allowed:.0f} s"
+        if wait > allowed / 2:
+            yield f"no answer in {wait:.0f} s"
     except EOFError:
         worker.join(5)
         yield f"the process ended with status {worker.exitcode}"

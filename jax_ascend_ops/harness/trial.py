@@ -17,7 +17,8 @@ from jax_ascend_ops.harness.suite import Suite, Workload
 from jax_ascend_ops.harness.supervisor import Job, supervise
 
 _ROUNDS = 3
-_PATIENCE_SECONDS = 75
+_PATIENCE_SECONDS = 75  # at the least
+_SWEEP_SECONDS = 30  # at the most, so that a job with its timing stays well within that
 
 
 def _suites(operator: str | None) -> list[Suite]:
@@ -45,7 +46,7 @@ def _tunings(folder: pathlib.Path, operator: str | None) -> Sequence[tuple[str, 
     known: list[tuning.Entry] = []
 
     def job(workload: Workload, seconds: float) -> str:
-        outcome = tune.tune_workload(workload, known, _ROUNDS, seconds / 2)  # half is for timing
+        outcome = tune.tune_workload(workload, known, _ROUNDS, min(seconds / 2, _SWEEP_SECONDS))
         known.extend(outcome.entries)
         tune.save(folder / "tuning.json", outcome.entries)
         return _listed(outcome.failures)
@@ -77,21 +78,22 @@ def _write(path: pathlib.Path, content: Any) -> None:
 
 
 def trial(folder: pathlib.Path, operator: str | None, seconds: float) -> bool:
-    """Leaves tuning.json and bench.json in `folder`. Returns whether nothing failed.
+    """Leaves tuning.json and bench.json in `folder`. True if all was checked and nothing failed.
 
     This process touches no device, which its workers could then not have.
     """
     tune.save(folder / "tuning.json", [])
     (folder / "bench.json").unlink(missing_ok=True)
     deadline, lines, passed = time.monotonic() + seconds, [], True
+    patience = max(_PATIENCE_SECONDS, seconds / 6)
     stages = (("check", _checks, 1 / 3), ("tune", _tunings, 0.6), ("bench", _benchmarks, 1))
     for stage, lister, share_of_the_rest in stages:
         print(f"== {stage}", flush=True)
         allowed = (deadline - time.monotonic()) * share_of_the_rest
-        report = supervise(functools.partial(lister, folder, operator), allowed, _PATIENCE_SECONDS)
+        report = supervise(functools.partial(lister, folder, operator), allowed, patience)
         lines.append(f"{stage}: {len(report.finished)} passed, {len(report.failed)} failed")
         lines += [f"  FAILED {name}: {failure}" for name, failure in report.failed.items()]
         lines += [f"  no time for {name}" for name in report.not_reached]
-        passed &= not report.failed
+        passed &= not report.failed and not (stage == "check" and report.not_reached)
     print("== summary", *lines, f"tuning.json and bench.json are in {folder}", sep="\n")
     return passed

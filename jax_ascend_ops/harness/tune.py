@@ -75,7 +75,10 @@ def tune_workload(
     """Tunes each call in `workload` that is not `known`. After `seconds` no sweep goes on."""
     deadline, device, inputs = time.monotonic() + seconds, local_device(), workload.inputs()
     outcome, expected = Outcome([], {}), None
-    for call in calls_in(workload, inputs[0]):
+    calls = list(calls_in(workload, inputs[0]))
+    # Calls that are not yet tuned run on XLA, so that a faulty kernel fails no other's candidates.
+    by_xla = [tuning.Entry.of(call, device, "xla", {}) for call in calls]
+    for call in calls:
         settled, options = [*known, *outcome.entries], candidates(call, device)
         if len(options) < 2 or any(entry.is_for(call) for entry in settled):
             continue
@@ -87,11 +90,14 @@ def tune_workload(
             if entry.knobs and time.monotonic() > deadline:
                 break
             try:
-                contenders[label] = _checked(workload, inputs, [*settled, entry], expected)
+                contenders[label] = _checked(workload, inputs, [*by_xla, *settled, entry], expected)
             except Exception as error:  # one broken candidate must not cost the others
                 failure = f"{type(error).__name__}: {error}"
-                outcome.failures[f"{workload.name}: {label}"] = failure
-                print(f"{workload.name}: {label} FAILED {failure[:500]}", flush=True)
+                outcome.failures[f"{call.operator.name} by {label}"] = failure
+                print(
+                    f"{workload.name}: {call.operator.name} by {label} FAILED {failure[:500]}",
+                    flush=True,
+                )
         if contenders:
             medians = bench.median_seconds(contenders, rounds)
             best = winner(medians, usual=next(iter(options)))
