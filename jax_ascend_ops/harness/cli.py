@@ -84,7 +84,10 @@ def _bench(options: argparse.Namespace) -> bool:
         raise argparse.ArgumentError(None, f"no case to time has {options.match!r} in its name")
     if options.tuning:
         load_tuning(options.tuning)
-    report = bench(suites, Settings(options.rounds, not options.quick, options.scale))
+    report = bench(
+        suites,
+        Settings(options.rounds, not (options.quick or options.no_torch_compile), options.scale),
+    )
     if options.json:
         options.json.write_text(json.dumps(report, indent=2) + "\n")
     return not report["failures"]
@@ -152,6 +155,7 @@ def _parser() -> argparse.ArgumentParser:
         "--match", default="", metavar="TEXT", help="only cases with this in the name"
     )
     timer.add_argument("--quick", action="store_true", help="the main cases, without torch.compile")
+    timer.add_argument("--no-torch-compile", action="store_true", help="it takes the most time")
     timer.add_argument(
         "--scale", type=_at_least(1), default=1, help="time each case beside one so much larger"
     )
