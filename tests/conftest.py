@@ -1,6 +1,8 @@
 import collections
 import gc
+import hashlib
 import os
+import re
 
 import jax
 import pytest
@@ -21,12 +23,26 @@ def pytest_sessionstart():
         raise pytest.UsageError(f"JAO_REQUIRE_GPU_KERNELS is set, but {obstacle}")
 
 
+# Nearly all of the tests' time is compilation, and the most is spent in these modules.
+COSTLY = re.compile(
+    "test_(bag|bag_gradients|cache_read|elewise|export|sharding|transformations).py"
+)
+# What CI never samples: upstream's cases, stored formats, and what runs in other processes.
+WHOLE_IN_CI = re.compile("upstream_(case|vector)$|released|another_process|examples|strict")
+
+
+def is_drawn(item, one_in):
+    """By name: a stride would keep skipping one value of a parameter."""
+    return hashlib.sha1(item.name.encode()).digest()[0] % one_in == 0
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Thins out the everyday run, by the `sampled` marker. Interpreted cases are sampled anyway."""
+    """Thins out the everyday run and CI, to fit their time. A test's first case always stays."""
     obstacle, seen = compat.version_obstacle("cuda"), collections.Counter()
     for item in items:
-        if obstacle and item.get_closest_marker("gpu_kernels"):
+        is_for_gpu = item.get_closest_marker("gpu_kernels")
+        if obstacle and is_for_gpu:
             item.add_marker(pytest.mark.skip(reason=obstacle))
         interpreter = next(
             (name for name in ("interpret_gpu", "interpret_tpu") if name in item.name), None
@@ -35,10 +51,15 @@ def pytest_collection_modifyitems(items):
         strides |= getattr(item.get_closest_marker("sampled"), "kwargs", {})
         position = seen[item.path, item.originalname, interpreter]
         seen[item.path, item.originalname, interpreter] += 1
+        if not position or item.get_closest_marker("slow"):
+            continue
         if position % strides["ci"]:
             item.add_marker("exhaustive")
-        elif position % strides["everyday"]:
-            item.add_marker("thorough")
+        elif position % strides["everyday"] or item.get_closest_marker("thorough"):
+            in_ci = WHOLE_IN_CI.search(item.originalname) or is_drawn(item, one_in=6)
+            item.add_marker("thorough" if in_ci else "exhaustive")
+        elif COSTLY.match(item.path.name) and not is_drawn(item, one_in=3):
+            item.add_marker("thorough" if is_drawn(item, one_in=2) else "exhaustive")
 
 
 @pytest.fixture

@@ -48,6 +48,7 @@ def serialised(program):
 
 @pytest.mark.parametrize("first", range(4))
 @pytest.mark.thorough
+@pytest.mark.sampled(ci=2)
 def test_another_process_runs_one_export_at_several_sizes(first, tmp_path):
     programs = list(PROGRAMS.values())[first::4]
     jobs = [(serialised(each), [each.draw(**sizes) for sizes in SIZES]) for each in programs]
