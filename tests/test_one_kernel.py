@@ -70,5 +70,6 @@ def test_an_export_does_not_rely_on_it(name):
     function, arrays = CALLS[name]
     program = jax.jit(lambda *operands: function(*operands, implementation=None))
     attribute = 'xla_cpu_small_call = "true"'
-    assert (attribute in program.lower(*arrays).as_text()) == (jax.__version_info__ < (0, 13))
+    until = (0, 12, 1) if name == "sin" else (0, 13)
+    assert (attribute in program.lower(*arrays).as_text()) == (jax.__version_info__ < until)
     assert attribute not in jax.export.export(program)(*arrays).mlir_module()

@@ -110,7 +110,7 @@ def _negate(x: jax.Array) -> jax.Array:
 def _sine(name: str, number: int, quarter_turns: int, plain: Callable[..., jax.Array]) -> Row:
     general, shortcut = _trig.sine(quarter_turns)
     kernels = _tagged(name.title(), "F16 F32 BF16")
-    xla = _trig.xla_path(plain, general, shortcut)
+    xla = _trig.xla_path(plain, general, shortcut, is_odd=name == "sin")
     return Row(name, number, 1, FLOAT_DTYPES, kernels, plain, general, shortcut, xla)
 
 

@@ -69,12 +69,14 @@ def sine(quarter_turns: int) -> tuple[_Function, Shortcut]:
     return lambda x: _sine(x, quarter_turns, _reduce_any), shortcut
 
 
-def xla_path(native: _Function, general: _Function, shortcut: Shortcut) -> Backend:
+def xla_path(native: _Function, general: _Function, shortcut: Shortcut, *, is_odd: bool) -> Backend:
     def plan(device: Device, x: Any, **_: Any) -> str:
         if x.dtype == jnp.float64 or device.platform not in ("cpu", "tpu"):
             return "native"  # a GPU's own function is accurate, and fuses
         if device.platform == "tpu":
             return "branch-free polynomial"
+        if jax.__version_info__ >= (0, 12, 1) and not device.exported:
+            return "native, tiny values kept" if is_odd else "native"  # which now vectorises
         if fits_one_kernel(device, x.size, _ONE_KERNEL_ELEMENTS):
             return "polynomial, one kernel"
         # The faster search flattens x, which would move a split array between devices.
@@ -87,6 +89,9 @@ def xla_path(native: _Function, general: _Function, shortcut: Shortcut) -> Backe
 
         if form.startswith("polynomial"):
             return run_on_cpu(polynomial, x, one_kernel="one kernel" in form)
+        if form == "native, tiny values kept":  # XLA would flush subnormals
+            bits = floats.to_bits(x), floats.to_bits(native(x).astype(dtype))
+            return floats.from_bits(jnp.where(_size_bits(x) < _TINY_BITS, *bits), dtype)
         return native(x).astype(dtype) if form == "native" else general(x)
 
     return Backend(plan, run)
