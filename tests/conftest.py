@@ -31,6 +31,11 @@ COSTLY = re.compile(
 WHOLE_IN_CI = re.compile("upstream_(case|vector)$|released|another_process|examples|strict")
 
 
+def is_costly(item):
+    is_cheap = item.path.name == "test_bag_inputs.py" or ERRORS_ONLY.search(item.originalname)
+    return COSTLY.match(item.path.name) and not is_cheap
+
+
 def is_drawn(item, one_in):
     """By name: a stride would keep skipping one value of a parameter."""
     return hashlib.sha1(item.name.encode()).digest()[0] % one_in == 0
@@ -58,8 +63,8 @@ def pytest_collection_modifyitems(items):
         elif position % strides["everyday"] or item.get_closest_marker("thorough"):
             in_ci = WHOLE_IN_CI.search(item.originalname) or is_drawn(item, one_in=6)
             item.add_marker("thorough" if in_ci else "exhaustive")
-        elif COSTLY.match(item.path.name) and not is_drawn(item, one_in=3):
-            item.add_marker("thorough" if is_drawn(item, one_in=2) else "exhaustive")
+        elif is_costly(item) and not is_drawn(item, one_in=3):
+            item.add_marker("thorough" if is_drawn(item, one_in=4) else "exhaustive")
 
 
 @pytest.fixture

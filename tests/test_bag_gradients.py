@@ -151,6 +151,7 @@ def test_no_residual_has_a_row_for_each_position(mode):
 
 
 @on_cpu_only
+@pytest.mark.thorough
 def test_backward_pass_writes_out_no_gathered_rows():
     def loss(table, scales, indices, offsets):
         options = {"mode": "sum", "per_sample_weights": scales}

@@ -248,6 +248,7 @@ def test_a_large_cache_is_not_copied(mode):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads Linux's /proc")
+@pytest.mark.thorough
 def test_10000_decode_steps_keep_memory_flat_and_compile_once():
     cache, x = jao.IndexerCache.empty(250, 64, 128), np.ones((8, 128), np.float16)
     compilations = []

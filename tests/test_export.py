@@ -63,6 +63,7 @@ def test_another_process_runs_one_export_at_several_sizes(first, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["bag mean, ragged", "write, mode 1", "top k", "fuse"])
+@pytest.mark.thorough
 def test_an_export_at_a_size_that_it_has_not_seen(name):
     program = PROGRAMS[name]
     arrays = program.draw(**SIZES[1])

@@ -149,6 +149,7 @@ def test_info(capsys):
     assert rows["devices"] == f"{jax.device_count()} x {jax.devices()[0].device_kind}"
 
 
+@pytest.mark.thorough
 def test_info_when_jax_cannot_start():
     command = [sys.executable, "-m", "jax_ascend_ops", "info"]
     broken = os.environ | {"JAX_PLATFORMS": "abacus"}

@@ -177,6 +177,7 @@ def test_the_maximum_is_exact_across_devices(implementation):
 
 
 @pytest.mark.parametrize("implementation", KERNELS)
+@pytest.mark.thorough
 def test_a_kernel_on_each_device(implementation):
     _, table, *lists = bags(jnp.bfloat16, width=128)
     on = {"mesh": rows_mesh(implementation), "axis_name": "rows"}

@@ -94,6 +94,7 @@ def test_one_change_at_each_gpu_tile(implementation, dtype):
 
 @pytest.mark.parametrize("implementation", TPU_KERNELS)
 @pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32, np.float32])
+@pytest.mark.thorough
 def test_one_change_at_each_flat_tpu_block(implementation, dtype):
     block = 4096 // np.dtype(dtype).itemsize
     x, forced = draw(9 * block + 37, dtype), tiled(implementation, tile=block)
