@@ -24,9 +24,8 @@ def pytest_sessionstart():
 
 
 # Nearly all of the tests' time is compilation, and the most is spent in these modules.
-COSTLY = re.compile(
-    "test_(bag|bag_gradients|cache_read|elewise|export|sharding|transformations).py"
-)
+COSTLY = re.compile("test_(bag|cache_|elewise|export|fuse|matmul|sharding|tensor_equal|tr[ai])")
+ERRORS_ONLY = re.compile("bad_input|wrong|raise|refused")  # which compile nothing
 # What CI never samples: upstream's cases, stored formats, and what runs in other processes.
 WHOLE_IN_CI = re.compile("upstream_(case|vector)$|released|another_process|examples|strict")
 
@@ -61,7 +60,7 @@ def pytest_collection_modifyitems(items):
         if position % strides["ci"]:
             item.add_marker("exhaustive")
         elif position % strides["everyday"] or item.get_closest_marker("thorough"):
-            in_ci = WHOLE_IN_CI.search(item.originalname) or is_drawn(item, one_in=6)
+            in_ci = WHOLE_IN_CI.search(item.originalname) or is_drawn(item, one_in=12)
             item.add_marker("thorough" if in_ci else "exhaustive")
         elif is_costly(item) and not is_drawn(item, one_in=3):
             item.add_marker("thorough" if is_drawn(item, one_in=4) else "exhaustive")
