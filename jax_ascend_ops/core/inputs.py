@@ -24,7 +24,8 @@ def as_array(name: str, value: Any) -> Array:
     if isinstance(value, jax.Array):
         if not isinstance(value.dtype, np.dtype):
             raise TypeError(f"{name} must be an array of numbers; got dtype {value.dtype}")
-        _ARRAY_TYPES.add(type(value))
+        if not is_traced(value):  # whose type also serves for a Ref
+            _ARRAY_TYPES.add(type(value))
         return value
     if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
         return jnp.asarray(value)
