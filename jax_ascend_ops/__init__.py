@@ -9,6 +9,7 @@ from jax_ascend_ops.bag.api import (
 )
 from jax_ascend_ops.core.errors import UnsupportedError
 from jax_ascend_ops.core.explain import explain
+from jax_ascend_ops.core.implementations import use_cpu_kernels
 from jax_ascend_ops.core.tuning import load_tuning
 from jax_ascend_ops.equality.api import tensor_equal
 from jax_ascend_ops.fusion.api import fuse
@@ -39,4 +40,5 @@ __all__ = [
     "sharded",
     "tensor_equal",
     "testing",
+    "use_cpu_kernels",
 ]

@@ -110,7 +110,7 @@ def assert_agree(
 
 def _by_name(implementations: Any) -> dict[str | None, Any]:
     if implementations is None:
-        implementations = ["xla", *check.local_kernels()]
+        implementations = check.compiled_implementations()
     elif isinstance(implementations, str):
         implementations = [implementations]
     if not isinstance(implementations, Mapping):

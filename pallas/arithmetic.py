@@ -49,6 +49,19 @@ class Pooling(Protocol):
         """The bag's output rows, each of a 32-bit dtype."""
 
 
+class MergeablePooling(Pooling, Protocol):
+    """A `Pooling` whose bags can be pooled in segments. Its rows may be float64 too."""
+
+    def resume(self, zeros: jax.Array) -> Any:
+        """Like `start`, for a segment that comes after at least one kept row."""
+
+    def is_empty(self, state: Any) -> jax.Array:
+        """Whether no row has been kept since `start`."""
+
+    def merge(self, state: Any, following: Any) -> Any:
+        """Takes in the state of the next segment, which began with `resume`."""
+
+
 class Quantising(Protocol):
     """Turns groups of float32 elements into codes and a scale. Everything else is int32."""
 

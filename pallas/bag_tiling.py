@@ -45,8 +45,7 @@ class GpuBagTiling(Tiling):
     rows_in_flight: int
 
 
-def _check_bag(table_shape: tuple[int, ...], dtype: np.dtype, positions: int, bags: int) -> None:
-    require_32_bit(dtype)
+def require_work(table_shape: tuple[int, ...], positions: int, bags: int) -> None:
     require_elements(table_shape[0], "table rows")
     require_elements(table_shape[1], "table columns")
     require_elements(positions, "indices")
@@ -61,7 +60,8 @@ def gpu_bag(
     *,
     rows_in_flight: int | None = None,
 ) -> GpuBagTiling:
-    _check_bag(table_shape, dtype, positions, bags)
+    require_32_bit(dtype)
+    require_work(table_shape, positions, bags)
     width = table_shape[1]
     if width % 16:
         raise Declined(f"the table's width must be a multiple of 16; it is {width}")
@@ -150,7 +150,8 @@ def tpu_bag(
     rows_in_flight: int | None = None,
     window: int = 1024,
 ) -> TpuBagTiling:
-    _check_bag(table_shape, dtype, positions, bags)
+    require_32_bit(dtype)
+    require_work(table_shape, positions, bags)
     width = table_shape[1]
     if dtype == np.float16:
         raise Declined("Mosaic TPU cannot load float16, and converting would copy the table")

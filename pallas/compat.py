@@ -21,9 +21,9 @@ plgpu: Any = _LazyModule("jax.experimental.pallas.mosaic_gpu")
 pltpu: Any = _LazyModule("jax.experimental.pallas.tpu")
 
 
-def version_obstacle(platform: str) -> str | None:
-    """Why this JAX cannot build our kernels for `platform`, or None."""
-    if platform == "cuda" and jax.__version_info__ < (0, 11, 2):
+def gpu_version_obstacle() -> str | None:
+    """Why this JAX cannot build our GPU kernels, or None."""
+    if jax.__version_info__ < (0, 11, 2):
         return f"the GPU kernels need jax 0.11.2 or later (Python 3.12); this is {jax.__version__}"
     return None
 

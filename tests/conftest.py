@@ -18,7 +18,7 @@ gc.set_threshold(200_000, 50, 50)
 
 
 def pytest_sessionstart():
-    obstacle = compat.version_obstacle("cuda")
+    obstacle = compat.gpu_version_obstacle()
     if obstacle and os.environ.get("JAO_REQUIRE_GPU_KERNELS"):
         raise pytest.UsageError(f"JAO_REQUIRE_GPU_KERNELS is set, but {obstacle}")
 
@@ -43,7 +43,7 @@ def is_drawn(item, one_in):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Thins out the everyday run and CI, to fit their time. A test's first case always stays."""
-    obstacle, seen = compat.version_obstacle("cuda"), collections.Counter()
+    obstacle, seen = compat.gpu_version_obstacle(), collections.Counter()
     for item in items:
         is_for_gpu = item.get_closest_marker("gpu_kernels")
         if obstacle and is_for_gpu:

@@ -15,7 +15,7 @@ from jax_ascend_ops.pallas import compat
 ROOT = pathlib.Path(__file__).parents[1]
 VECTORS = ROOT.parent / "shared" / "vectors"
 
-GPU_OBSTACLE = compat.version_obstacle("cuda")
+GPU_OBSTACLE = compat.gpu_version_obstacle()
 needs_gpu_kernels = pytest.mark.gpu_kernels
 on_cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about the CPU")
 

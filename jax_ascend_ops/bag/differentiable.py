@@ -14,7 +14,7 @@ from jax_ascend_ops.bag.gradients import DENSE_GRADIENT, SPARSE_GRADIENT
 from jax_ascend_ops.bag.row_wise import SCALES_GRADIENT
 from jax_ascend_ops.core import meshes
 from jax_ascend_ops.core.dispatch import compute
-from jax_ascend_ops.core.operator import Request
+from jax_ascend_ops.core.operator import Operator, Request
 
 
 def pool(
@@ -70,19 +70,24 @@ def _forward_and_residuals(
     return (y, winners if find_winners else None), (table, bags, winners)
 
 
+def _gradient(operator: Operator, forward: Request, *operands: Any, **attributes: Any) -> Any:
+    """Uses the forward pass's implementation if the gradient has it, else the automatic choice."""
+    request, named = forward, forward.implementation
+    if named is not None and named.is_kernel:  # whose knobs are for the forward kernel alone
+        request = Request(named.name if operator.has(named) else None)
+    return compute(operator, request, *operands, **attributes)
+
+
 def _backward(
     options: Options, request: Request, find_winners: bool, residuals: Any, cotangents: Any
 ) -> Any:
     (table, bags, winners), cotangent = residuals, cotangents[0]
-    by_kernel = Request(request.name) if request.name in ("pallas_gpu", "interpret_gpu") else None
-    if request.name != "xla":
-        request = Request(None)  # only the table's gradient has a kernel, and only for a GPU
     attributes = {"table_rows": table.shape[0], **_attributes(options)}
-    d_table = compute(DENSE_GRADIENT, by_kernel or request, cotangent, *bags, winners, **attributes)
+    d_table = _gradient(DENSE_GRADIENT, request, cotangent, *bags, winners, **attributes)
     d_scales = None
     if bags.scales is not None:
         operands = table, bags.indices, bags.bounds, cotangent
-        d_scales = compute(SCALES_GRADIENT, request, *operands, padding_idx=options.padding_idx)
+        d_scales = _gradient(SCALES_GRADIENT, request, *operands, padding_idx=options.padding_idx)
     return d_table, Bags(None, None, d_scales)
 
 

@@ -16,7 +16,7 @@ from jax import lax
 from jax_ascend_ops.bag.bags import Bags, classify, take_rows
 from jax_ascend_ops.bag.groups import Groups, Picked
 from jax_ascend_ops.bag.runs import BLOCK, add_runs, merge_runs
-from jax_ascend_ops.core.cpu_runtime import threaded_loop
+from jax_ascend_ops.core.cpu_loops import threaded_loop
 from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_static
 
@@ -27,8 +27,8 @@ class XlaBagTiling:
 
     Attributes:
         form: "columns" walks 2-D indices. "scatter" adds each chunk of groups to its bags, which is
-            ordered only on a CPU. "tree" merges all groups in a fixed order. "loop" walks a few
-            small bags on one thread. "empty" has no work.
+            ordered only on a CPU. "tree" merges all groups in a fixed order. "empty" has no
+            work.
         group: Rows folded in one fused pass.
         chunk: Groups in one step of "scatter".
     """
@@ -77,8 +77,6 @@ class Reducer:
 
     def __call__(self, fold: Fold) -> jax.Array:
         """[B, D]."""
-        if self.tiling.form == "loop":
-            return self._bag_by_bag(fold)
         usable = classify(self.bags.indices, self.table.shape[0], self.padding_idx)[0]
         bags = self.bags._replace(indices=jnp.where(usable, self.bags.indices, -1))
         start = self._start(fold, self._spoiled())
@@ -145,29 +143,6 @@ class Reducer:
         parts = self._fold(fold, bodies, fold.neutral, full=True)
         merged = merge_runs(fold.combine, parts, firsts, stops, take(stops, bodies.owners))
         return jnp.where((firsts < stops)[:, None], fold.combine(heads, merged), heads)
-
-    def _bag_by_bag(self, fold: Fold) -> jax.Array:
-        size, (indices, bounds, scales) = self.tiling.group, self.bags
-        blank = jnp.full((self.bags.count, self.table.shape[1]), fold.neutral)
-
-        def pool_bag(bag: jax.Array, totals: jax.Array) -> jax.Array:
-            start, stop = take(bounds, bag), take(bounds, bag + 1)
-
-            def add_group(step: jax.Array, total: jax.Array) -> jax.Array:
-                first = (start + step * size)[None]
-                positions = first[:, None] + iota(size)[None]
-                rows, factors = jax.tree.map(lambda x: take(x, positions), (indices, scales))
-                usable, bad = classify(rows, self.table.shape[0], self.padding_idx)
-                rows = jnp.where(usable & (positions < stop), rows, -1)
-                spoiled = (bad & (positions < stop)).any(1) & (not self.partial)
-                picked = Picked(rows, factors, first, bag[None])
-                return fold.combine(total, self._fold(fold, picked, self._start(fold, spoiled)))
-
-            steps = lax.div(stop - start + (size - 1), int32(size))
-            total = lax.fori_loop(int32(0), steps, add_group, blank[:1])
-            return lax.dynamic_update_slice_in_dim(totals, total, bag, 0)
-
-        return lax.fori_loop(int32(0), int32(self.bags.count), pool_bag, blank)
 
     def _fold(self, fold: Fold, picked: Picked, start: Any, *, full: bool = False) -> jax.Array:
         """[groups, D]: `start` combined with the terms of what is `picked`."""

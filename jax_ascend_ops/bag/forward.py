@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ascend_ops.bag import reference, xla
+from jax_ascend_ops.bag import cpu_kernels, reference, xla
 from jax_ascend_ops.bag.bags import MAX_POSITIONS, Bags, pooled_dtype
 from jax_ascend_ops.bag.tiles import RowPooling
 from jax_ascend_ops.core.device import Device
@@ -16,6 +16,7 @@ from jax_ascend_ops.core.indexing import int32, iota
 from jax_ascend_ops.core.inputs import is_static
 from jax_ascend_ops.core.operator import Backend, Operator
 from jax_ascend_ops.pallas import bag_tiling
+from jax_ascend_ops.pallas.bag import tiling as cpu_tiling
 from jax_ascend_ops.pallas.gpu import bag as gpu_bag
 from jax_ascend_ops.pallas.tpu import bag as tpu_bag
 
@@ -107,15 +108,21 @@ EMBEDDING_BAG = Operator(
     reference=reference.pool,
     xla=Backend(xla.plan, xla.pool, xla.SWEEP),
     kernels={
-        platform: Backend(
-            functools.partial(_plan_kernel, make_tiling),
-            functools.partial(_run_kernel, pool_bags),
-            sweep,
-        )
-        for platform, make_tiling, pool_bags, sweep in (
-            ("cuda", bag_tiling.gpu_bag, gpu_bag.pool_bags, bag_tiling.GPU_BAG_SWEEP),
-            ("tpu", bag_tiling.tpu_bag, tpu_bag.pool_bags, bag_tiling.TPU_BAG_SWEEP),
-        )
+        "cpu": Backend(
+            functools.partial(_plan_kernel, cpu_tiling.cpu_bag),
+            cpu_kernels.forward,
+            cpu_tiling.CPU_SWEEP,
+        ),
+        "cuda": Backend(
+            functools.partial(_plan_kernel, bag_tiling.gpu_bag),
+            functools.partial(_run_kernel, gpu_bag.pool_bags),
+            bag_tiling.GPU_BAG_SWEEP,
+        ),
+        "tpu": Backend(
+            functools.partial(_plan_kernel, bag_tiling.tpu_bag),
+            functools.partial(_run_kernel, tpu_bag.pool_bags),
+            bag_tiling.TPU_BAG_SWEEP,
+        ),
     },
     fold_batch=_fold_batch,
 )

@@ -1,6 +1,5 @@
 """The table's gradient on a GPU: positions are sorted by row, and a kernel sums each run."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ascend_ops.bag.shares import Shares, first_by_row
+from jax_ascend_ops.bag.tiles import gradient_term
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.operator import Backend
@@ -30,13 +30,6 @@ def _plan(
     return bag_tiling.gpu_segments(table_shape, cotangent.dtype, indices.size, bags, **knobs)
 
 
-def _share(rows: Sequence[Any], scalars: Sequence[Any]) -> jax.Array:
-    (cotangent, winners), (factor, position) = rows, scalars
-    share = cotangent.astype(jnp.float32)
-    share = share if factor is None else share * factor
-    return share if winners is None else jnp.where(winners == position, share, 0)
-
-
 def _sum_by_target(
     tiling: Any, shares: Shares, targets: jax.Array, count: int, dtype: Any, interpret: bool
 ) -> jax.Array:
@@ -44,7 +37,7 @@ def _sum_by_target(
     targets, order = lax.sort((targets, iota(targets.size)), num_keys=1, is_stable=True)
     factors = None if shares.factors is None else take(shares.factors, order)
     return sum_runs(
-        _share,
+        gradient_term,
         tiling,
         jax.ShapeDtypeStruct((count, shares.cotangent.shape[1]), dtype),
         (shares.cotangent, shares.winners),

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ascend_ops.bag import gradient_kernel
+from jax_ascend_ops.bag import cpu_kernels, gradient_kernel
 from jax_ascend_ops.bag.repeats import add_repeats
 from jax_ascend_ops.bag.runs import merge_runs
 from jax_ascend_ops.bag.shares import Shares, first_by_row
@@ -174,12 +174,12 @@ DENSE_GRADIENT = Operator(
     _dense_type,
     _dense_reference,
     Backend(_plan_dense, _dense_xla),
-    {"cuda": gradient_kernel.DENSE},
+    {"cpu": cpu_kernels.DENSE_GRADIENT, "cuda": gradient_kernel.DENSE},
 )
 SPARSE_GRADIENT = Operator(
     "embedding_bag_sparse_grad",
     _sparse_types,
     _sparse_reference,
     Backend(_plan, _sparse_xla),
-    {"cuda": gradient_kernel.SPARSE},
+    {"cpu": cpu_kernels.SPARSE_GRADIENT, "cuda": gradient_kernel.SPARSE},
 )

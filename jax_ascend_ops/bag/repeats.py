@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ascend_ops.bag.runs import add_runs
-from jax_ascend_ops.core.cpu_runtime import threaded_loop
+from jax_ascend_ops.core.cpu_loops import threaded_loop
 from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_static
 

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_ascend_ops.bag import cpu_kernels
 from jax_ascend_ops.bag.bags import Bags, classify, take_rows
 from jax_ascend_ops.core import floats
-from jax_ascend_ops.core.cpu_runtime import on_all_threads
+from jax_ascend_ops.core.cpu_loops import on_all_threads
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, take
 from jax_ascend_ops.core.inputs import is_empty, is_static
@@ -77,6 +78,7 @@ SCALES_GRADIENT = Operator(
     result_types=lambda table, indices, *_, **__: jax.ShapeDtypeStruct(indices.shape, table.dtype),
     reference=lambda *operands, **attributes: _scales_gradient(None, *operands, **attributes),
     xla=Backend(_plan, _scales_gradient),
+    kernels={"cpu": cpu_kernels.WEIGHTS_GRADIENT},
 )
 
 

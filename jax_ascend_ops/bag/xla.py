@@ -1,6 +1,5 @@
 """EmbeddingBag tuned for XLA: which form a case gets, and each mode as folds."""
 
-import functools
 from typing import Any
 
 import jax
@@ -12,15 +11,13 @@ from jax_ascend_ops.bag import reference
 from jax_ascend_ops.bag.bags import NO_POSITION, Bags, classify, take_rows
 from jax_ascend_ops.bag.folds import Fold, Reducer, Slot, XlaBagTiling
 from jax_ascend_ops.core import floats
-from jax_ascend_ops.core.cpu_runtime import fits_one_kernel, run_on_cpu
 from jax_ascend_ops.core.device import Device
-from jax_ascend_ops.core.indexing import int32, iota, take
+from jax_ascend_ops.core.indexing import take
 from jax_ascend_ops.core.inputs import is_empty, is_static
 from jax_ascend_ops.pallas.tiling import ceil_div
 
 _CHUNK_ELEMENTS = 2**19  # of partial results, which the allocator then serves without page faults
 _MAX_COLUMNS = 1024  # longer 2-D bags are few, and spread better as groups
-_ONE_KERNEL_ELEMENTS = 2**19
 
 SWEEP = ({"group": 4}, {"group": 8}, {"group": 16})
 
@@ -39,9 +36,6 @@ def plan(
         return XlaBagTiling("empty")
     length, width, positions = bags.indices.shape[-1], table.shape[1], bags.indices.size
     group = group or _group_size(device, table, bags, attributes["mode"])
-    work = (positions + group * bags.count) * jax.core.max_dim(width, 128)
-    if form == "loop" or (not form and fits_one_kernel(device, work, _ONE_KERNEL_ELEMENTS)):
-        return XlaBagTiling("loop", min(group, 8))
     # Only this form leaves bags that are split over devices where they are.
     by_columns = is_static(length) and (length <= _MAX_COLUMNS or device.partitioned)
     if form in (None, "columns") and bags.bounds is None and by_columns:
@@ -69,36 +63,6 @@ def _group_size(device: Device, table: Any, bags: Bags, mode: str) -> int:
 def pool(tiling: XlaBagTiling, table: jax.Array, *operands: Any, **attributes: Any) -> Any:
     if tiling.form == "empty":
         return reference.pool(table, *operands, **attributes)
-    if tiling.form != "loop":
-        return _pool(tiling, table, *operands, **attributes)
-    if table.size > _ONE_KERNEL_ELEMENTS:
-        return _pool_gathered(tiling, table, Bags(*operands).flat(), **attributes)
-    function = functools.partial(_pool, tiling, **attributes)
-    return run_on_cpu(function, table, *operands, one_kernel=True)
-
-
-def _pool_gathered(
-    tiling: XlaBagTiling,
-    table: jax.Array,
-    bags: Bags,
-    *,
-    padding_idx: int | None,
-    **attributes: Any,
-) -> Any:
-    """Gathers ahead of the kernel, for which a table that XLA computes would be stored whole."""
-    size = bags.indices.size  # one more row stands for padding
-
-    def by_position(gathered: jax.Array, bags: Bags) -> Any:
-        usable, bad = classify(bags.indices, table.shape[0], padding_idx)
-        bags = bags._replace(indices=jnp.where(usable, iota(size), jnp.where(bad, -1, int32(size))))
-        padding = None if padding_idx is None else size
-        return _pool(tiling, gathered, *bags, padding_idx=padding, **attributes)
-
-    gathered = take_rows(table, jnp.pad(bags.indices, (0, 1)))
-    return run_on_cpu(by_position, gathered, bags, one_kernel=True)
-
-
-def _pool(tiling: XlaBagTiling, table: jax.Array, *operands: Any, **attributes: Any) -> Any:
     bags, padding_idx = Bags(*operands), attributes["padding_idx"]
     bags, partial = bags if tiling.form == "columns" else bags.flat(), "partial" in attributes
     reduce = Reducer(tiling, table, bags, padding_idx, partial)

@@ -17,7 +17,6 @@ class Device:
         kind: JAX's `device_kind`.
         multiprocessors: A GPU's. Where the chip is not at hand, those of an H100 SXM.
         partitioned: Whether XLA will split the call over several such devices.
-        mapped: Whether the call runs under a `vmap`, whose axis a plan does not see.
         exported: Whether the program is exported, and so may be compiled by any later XLA.
     """
 
@@ -25,21 +24,11 @@ class Device:
     kind: str
     multiprocessors: int = 132
     partitioned: bool = False
-    mapped: bool = False
     exported: bool = False
 
     @property
     def is_hopper(self) -> bool:
         return re.search(r"\bG?H(20|100|200|800)\b", self.kind) is not None
-
-    @property
-    def kernel_obstacle(self) -> str | None:
-        """Why our kernels are not for this chip, or None. Unknown kinds are taken to be newer."""
-        if self.platform == "cuda" and re.search(r"\b(K80|M60|P4|P40|P100|V100S?)\b", self.kind):
-            return f"the kernels need compute capability 7.5 or later, and this is a {self.kind}"
-        if self.platform == "tpu" and re.search(r"\bv[234]\b", self.kind):
-            return f"the kernels need a TPU v5e or later, and this is a {self.kind}"
-        return None
 
 
 NAMED_DEVICES = {

@@ -13,8 +13,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_ascend_ops.core import meshes
-from jax_ascend_ops.core.choice import Choice, choose
+from jax_ascend_ops.core.choice import Choice, choose, reference_choice
 from jax_ascend_ops.core.device import NAMED_DEVICES, declared, lowering_device
+from jax_ascend_ops.core.implementations import COMPILED_KERNELS
 from jax_ascend_ops.core.operator import Call, Operator, Request
 
 # Computes `call` from the operands that are present.
@@ -45,20 +46,10 @@ def compute(operator: Operator, request: Request, *operands: Any, **attributes: 
 
 
 def _implementation(call: Call, choice: Choice) -> Callable[..., list[jax.Array]]:
-    """The chosen implementation, from the operands that are present to flat results."""
-    run = call.operator.reference
-    if choice.implementation != "reference":
-        run = functools.partial(choice.backend(call).run, choice.tiling)
-    is_kernel = choice.implementation not in ("reference", "xla")
-    if is_kernel:
-        run = functools.partial(run, interpret=call.request.interpreted)
-
-    def flat(*present: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(run(*call.with_gaps(present), **dict(call.attributes)))
-
-    function: Callable[..., list[jax.Array]] = flat
+    """The chosen function, mapped over the call's `vmaps`."""
+    function = choice.function
     for batched in call.vmaps:
-        if is_kernel:
+        if choice.implementation.is_kernel:
             function = functools.partial(_map_in_turn, function, batched)
         else:
             function = jax.vmap(function, [0 if each else None for each in batched])
@@ -91,9 +82,8 @@ def _lower(platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
     partitioned = meshes.is_partitioned(ctx.module_context.axis_context)
     choice = choose(call, device, partitioned=partitioned)
     function = _implementation(call, choice)
-    # Mosaic TPU mixes up integer widths in 64-bit mode, and no kernel takes 64-bit operands.
-    narrow = choice.implementation == "pallas_tpu"
-    with declared(device), jax.enable_x64(False) if narrow else contextlib.nullcontext():
+    allows_x64 = choice.implementation.allows_x64
+    with declared(device), contextlib.nullcontext() if allows_x64 else jax.enable_x64(False):
         return mlir.lower_fun(function, multiple_results=True)(meshes.per_device(ctx), *operands)
 
 
@@ -121,14 +111,14 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) -
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
     """Differentiates the reference. Public functions bring their own first derivatives."""
-    reference = _implementation(call, Choice("reference", None, {}))
+    reference = _implementation(call, reference_choice(call))
     _, tangents_out = jax.jvp(reference, list(primals), list(map(ad.instantiate_zeros, tangents)))
     return operator_p.bind(*primals, call=call), tangents_out
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> Any:
     """Transposes the reference, for a call that is linear in the operands that are not known."""
-    reference = _implementation(call, Choice("reference", None, {}))
+    reference = _implementation(call, reference_choice(call))
     linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
 
     def of_linear(values: dict[int, Any]) -> Any:
@@ -159,7 +149,7 @@ operator_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[operator_p] = _batch
 ad.primitive_jvps[operator_p] = _jvp
 ad.primitive_transposes[operator_p] = _transpose
-for _platform in (None, "cpu", "cuda", "tpu"):
+for _platform in (None, *COMPILED_KERNELS):
     mlir.register_lowering(operator_p, functools.partial(_lower, _platform), platform=_platform)
 
 inline_mark_p.def_impl(lambda x, *, call: x)

@@ -75,7 +75,11 @@ def explain(fn: Callable[..., Any], *args: Any, device: str | None = None) -> Ex
         choice = choose(call, target, partitioned=partitioned)
         explained.append(
             ExplainedCall(
-                call.operator.name, str(call), choice.implementation, choice.tiling, choice.declined
+                call.operator.name,
+                str(call),
+                choice.implementation.name,
+                choice.tiling,
+                choice.declined,
             )
         )
     return Explanation(explained)

@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-IMPLEMENTATIONS = (
-    "reference",
-    "xla",
-    "pallas_gpu",
-    "pallas_tpu",
-    "interpret_gpu",
-    "interpret_tpu",
+from jax_ascend_ops.core.implementations import (
+    COMPILED_KERNELS,
+    IMPLEMENTATIONS,
+    XLA,
+    Implementation,
 )
 
 
@@ -23,13 +21,17 @@ class Backend:
     Attributes:
         plan: `(device, *operand_types, **attributes, **knobs) -> tiling`. A pure function, which
             raises `Declined` for a case that it cannot take. Knobs override its choices.
-        run: `(tiling, *operands, **attributes) -> results`. A kernel's also takes `interpret`.
+        run: `(tiling, *operands, **attributes) -> results`. That of a kernel which has an
+            interpreter also takes `interpret`.
         sweep: The sets of knobs that `tune` tries, and so the only ones that a tuning file can set.
+        drawback: Why the automatic choice passes over this kernel in every case, if it does. A
+            reason that depends on the case belongs to the tiling.
     """
 
     plan: Callable[..., Any]
     run: Callable[..., Any]
     sweep: Sequence[Mapping[str, Any]] = ()
+    drawback: str | None = None
 
     @classmethod
     def untiled(cls, function: Callable[..., Any]) -> "Backend":
@@ -52,11 +54,12 @@ class Operator:
         reference: `(*operands, **attributes) -> results` in plain jnp. It also supplies any
             derivative that the public function has no rule for.
         xla: The tuned jnp path, which takes every case.
-        kernels: Backends by lowering platform, "cuda" or "tpu".
-        prefer_xla: Why the automatic choice passes over the kernels, if it does.
+        kernels: Backends by lowering platform.
         fold_batch: `(compute, operands, batched, **attributes) -> results`. Expresses `vmap` as
             one larger call of `compute(*operands)`; batch axes lead. May return NotImplemented.
         explained: Whether `explain` lists it; not so a mere step of another operator.
+        byte_operands: How many leading operands are only storage, so that a tuning measured for
+            uint8 serves every dtype of one byte.
     """
 
     name: str
@@ -64,9 +67,20 @@ class Operator:
     reference: Callable[..., Any]
     xla: Backend
     kernels: Mapping[str, Backend] = dataclasses.field(default_factory=dict)
-    prefer_xla: str | None = None
     fold_batch: Callable[..., Any] | None = None
     explained: bool = True
+    byte_operands: int = 0
+
+    def __post_init__(self) -> None:
+        if unknown := self.kernels.keys() - COMPILED_KERNELS.keys():
+            raise ValueError(f"no implementation runs {self.name}'s kernels for {sorted(unknown)}")
+
+    def has(self, implementation: Implementation) -> bool:
+        return not implementation.is_kernel or implementation.platform in self.kernels
+
+    def backend(self, implementation: Implementation) -> Backend:
+        """That of XLA, or of a kernel that the operator `has`."""
+        return self.xla if implementation is XLA else self.kernels[str(implementation.platform)]
 
 
 class Request(NamedTuple):
@@ -80,7 +94,7 @@ class Request(NamedTuple):
         """Checks what a user gave as `implementation=`."""
         if isinstance(implementation, Request):
             return implementation
-        if implementation is not None and implementation not in IMPLEMENTATIONS:
+        if implementation not in (None, *IMPLEMENTATIONS):
             raise ValueError(
                 f"implementation must be None or one of {', '.join(IMPLEMENTATIONS)}; "
                 f"got {implementation!r}"
@@ -88,8 +102,13 @@ class Request(NamedTuple):
         return cls(implementation)
 
     @property
+    def implementation(self) -> Implementation | None:
+        """The one that is named, or None for the automatic choice."""
+        return None if self.name is None else IMPLEMENTATIONS[self.name]
+
+    @property
     def interpreted(self) -> bool:
-        return self.name in ("interpret_gpu", "interpret_tpu")
+        return self.implementation is not None and self.implementation.interpreted
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,12 +13,13 @@ import jax
 
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.files import UnreadableFile, check_header, replacing
+from jax_ascend_ops.core.implementations import COMPILED_KERNELS, XLA
 from jax_ascend_ops.core.inputs import is_static
 from jax_ascend_ops.core.operator import Call
 
 FORMAT = "jax_ascend_ops.tuning"
 FORMAT_VERSION = 1
-_IMPLEMENTATIONS = ("xla", "pallas_gpu", "pallas_tpu")
+_IMPLEMENTATIONS = tuple(each.name for each in (XLA, *COMPILED_KERNELS.values()))
 _SIZE_ATTRIBUTES = ("block_size", "table_rows", "top_k")
 _REACH = 8  # an entry serves extents up to this factor from its own
 
@@ -91,7 +92,12 @@ def kind_of(call: Call) -> str:
 
     Tuning files hold this text, so changing it needs a new version of their format.
     """
-    parts = [f"{x.dtype} {x.ndim}-D" for x in call.operand_types if x is not None]
+    parts = [
+        f"{'uint8' if n < call.operator.byte_operands and x.dtype.itemsize == 1 else x.dtype} "
+        f"{x.ndim}-D"
+        for n, x in enumerate(call.operand_types)
+        if x is not None
+    ]
     parts += [
         f"{name}={value}"
         for name, value in sorted(call.attributes)

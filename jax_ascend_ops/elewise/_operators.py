@@ -18,6 +18,10 @@ from jax_ascend_ops.pallas import map_tiling
 from jax_ascend_ops.pallas.arithmetic import Pointwise
 from jax_ascend_ops.pallas.gpu import map as gpu_map
 from jax_ascend_ops.pallas.gpu import rows as gpu_rows
+from jax_ascend_ops.pallas.map import cpu as cpu_map
+from jax_ascend_ops.pallas.map import tiling as cpu_map_tiling
+from jax_ascend_ops.pallas.row_quantise import cpu as cpu_rows
+from jax_ascend_ops.pallas.row_quantise import tiling as cpu_row_tiling
 from jax_ascend_ops.pallas.tpu import map as tpu_map
 from jax_ascend_ops.pallas.tpu import rows as tpu_rows
 
@@ -45,6 +49,23 @@ def _on_tiles(function: Callable[..., Any], dtype: np.dtype, attributes: Any) ->
     return lambda *tiles: casts.cast_tile(function(*map(casts.widen, tiles), **attributes), dtype)
 
 
+def _tile_function(row: Row, dtype: np.dtype, attributes: Any) -> Pointwise:
+    general, shortcut = _on_tiles(row.tile or row.plain, dtype, attributes), row.shortcut
+    if shortcut is not None:
+        shortcut = shortcut._replace(usual=_on_tiles(shortcut.usual, dtype, attributes))
+    return Pointwise(general, shortcut)
+
+
+def _cpu_map_kernel(row: Row) -> Backend:
+    def plan(device: Any, x: Any, *, dtype: np.dtype, **knobs: Any) -> Any:
+        return cpu_map_tiling.cpu_map(x.size, x.dtype, **knobs)
+
+    def run(tiling: Any, x: jax.Array, *, dtype: np.dtype) -> jax.Array:
+        return cpu_map.map_tiles(_tile_function(row, dtype, {}), dtype, tiling, x).reshape(x.shape)
+
+    return Backend(plan, run, cpu_map_tiling.CPU_SWEEP)
+
+
 def _map_kernel(
     row: Row,
     tiling_of: Callable[..., Any],
@@ -61,13 +82,12 @@ def _map_kernel(
         tiling: Any, *operands: Any, dtype: np.dtype, interpret: bool, **attributes: Any
     ) -> Any:
         stored = dtype if has_float16 or dtype != np.float16 else np.dtype(np.float32)
-        general, shortcut = _on_tiles(row.tile or row.plain, stored, attributes), row.shortcut
-        if shortcut is not None:
-            shortcut = shortcut._replace(usual=_on_tiles(shortcut.usual, stored, attributes))
-        y = map_tiles(Pointwise(general, shortcut), stored, tiling, *operands, interpret=interpret)
+        function = _tile_function(row, stored, attributes)
+        y = map_tiles(function, stored, tiling, *operands, interpret=interpret)
         return y.astype(dtype).reshape(_shape(operands))
 
-    return Backend(plan, run, sweep)
+    drawback = "XLA fuses it with its neighbours, and the kernel has not been measured faster"
+    return Backend(plan, run, sweep, drawback)
 
 
 def _pointwise(row: Row) -> Operator:
@@ -86,6 +106,8 @@ def _pointwise(row: Row) -> Operator:
         reference=reference,
         xla=row.xla or Backend.untiled(tuned if row.tile else reference),
         kernels={
+            # A CPU kernel wins only where it can branch for each tile, which XLA cannot.
+            **({"cpu": _cpu_map_kernel(row)} if row.shortcut else {}),
             "cuda": _map_kernel(
                 row, map_tiling.gpu_map, gpu_map.map_tiles, map_tiling.GPU_SWEEP, has_float16=True
             ),
@@ -93,7 +115,6 @@ def _pointwise(row: Row) -> Operator:
                 row, map_tiling.tpu_map, tpu_map.map_tiles, map_tiling.TPU_SWEEP, has_float16=False
             ),
         },
-        prefer_xla="XLA fuses it with its neighbours, and the kernel has not been measured faster",
         fold_batch=_fold_batch,
     )
 
@@ -120,10 +141,8 @@ def _quantise_rows(form: str, x: jax.Array, *, asymmetric: bool) -> tuple[jax.Ar
 
 
 def _row_kernel(tile: Callable[..., Any], quantise_rows: Callable[..., Any], sweep: Any) -> Backend:
-    def run(tiling: Any, x: jax.Array, *, asymmetric: bool, interpret: bool) -> Any:
-        codes, *parameters = quantise_rows(
-            DynamicQuantiser(asymmetric), tiling, x, interpret=interpret
-        )
+    def run(tiling: Any, x: jax.Array, *, asymmetric: bool, **options: bool) -> Any:
+        codes, *parameters = quantise_rows(DynamicQuantiser(asymmetric), tiling, x, **options)
         return codes.reshape(x.shape), *(each.reshape(x.shape[:-1]) for each in parameters)
 
     return Backend(lambda device, x, asymmetric, **knobs: tile(x, **knobs), run, sweep)
@@ -136,6 +155,9 @@ OPERATORS["dynamic_quant"] = Operator(
     reference=ROWS["dynamic_quant"].plain,
     xla=Backend(_plan_rows, _quantise_rows),
     kernels={
+        "cpu": _row_kernel(
+            cpu_row_tiling.cpu_rows, cpu_rows.quantise_rows, cpu_row_tiling.CPU_SWEEP
+        ),
         "cuda": _row_kernel(map_tiling.gpu_rows, gpu_rows.quantise_rows, map_tiling.GPU_SWEEP),
         "tpu": _row_kernel(map_tiling.tpu_rows, tpu_rows.quantise_rows, map_tiling.TPU_SWEEP),
     },

@@ -14,7 +14,6 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.core import floats
-from jax_ascend_ops.core.cpu_runtime import fits_one_kernel, run_on_cpu
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.inputs import is_static
 from jax_ascend_ops.core.operator import Backend
@@ -40,7 +39,7 @@ _TINY_BITS = floats.bits_of(2.0**-12, np.float32)  # below this, sin x rounds to
 _INF_BITS = floats.bits_of(np.inf, np.float32)
 _ONE_BITS = floats.bits_of(1.0, np.float32)
 _SIGN_BIT = -(2**31)
-_ONE_KERNEL_ELEMENTS = 2**16
+_DIRECT_SEARCH_ELEMENTS = 2**16
 
 # The binary fraction of 2/π, after one word of zeros.
 _TWO_OVER_PI_WORDS = (
@@ -77,18 +76,13 @@ def xla_path(native: _Function, general: _Function, shortcut: Shortcut, *, is_od
             return "branch-free polynomial"
         if jax.__version_info__ >= (0, 12, 1) and not device.exported:
             return "native, tiny values kept" if is_odd else "native"  # which now vectorises
-        if fits_one_kernel(device, x.size, _ONE_KERNEL_ELEMENTS):
-            return "polynomial, one kernel"
         # The faster search flattens x, which would move a split array between devices.
         return "polynomial" + ", plain search" * (device.partitioned or not is_static(*x.shape))
 
     def run(form: str, x: jax.Array, *, dtype: np.dtype) -> jax.Array:
-        def polynomial(x: jax.Array) -> jax.Array:
+        if form.startswith("polynomial"):
             unusual = _any_unusual(shortcut, x, flatten="plain search" not in form)
             return lax.cond(unusual, general, shortcut.usual, x)
-
-        if form.startswith("polynomial"):
-            return run_on_cpu(polynomial, x, one_kernel="one kernel" in form)
         if form == "native, tiny values kept":  # XLA would flush subnormals
             bits = floats.to_bits(x), floats.to_bits(native(x).astype(dtype))
             return floats.from_bits(jnp.where(_size_bits(x) < _TINY_BITS, *bits), dtype)
@@ -106,7 +100,7 @@ def _any_unusual(shortcut: Shortcut, x: jax.Array, *, flatten: bool) -> jax.Arra
         flat = x.reshape(-1)
         return any_by_rows(lambda start, stop: shortcut.is_unusual(flat[start:stop]), x.size)
 
-    if x.dtype != jnp.float32 or (is_static(x.size) and x.size <= _ONE_KERNEL_ELEMENTS):
+    if x.dtype != jnp.float32 or (is_static(x.size) and x.size <= _DIRECT_SEARCH_ELEMENTS):
         return search()
     # The sum of squares costs half as much as the search, and clears most arrays by itself.
     cleared = jnp.tensordot(x, x, x.ndim) < (HUGE / 2) ** 2

@@ -12,16 +12,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ascend_ops.core import floats
-from jax_ascend_ops.core.cpu_runtime import fits_one_kernel, run_on_cpu
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.inputs import is_static
 from jax_ascend_ops.core.operator import Backend, Operator
 from jax_ascend_ops.core.reductions import any_by_rows
 from jax_ascend_ops.pallas import tiling as tilings
 from jax_ascend_ops.pallas.gpu import search as gpu_search
+from jax_ascend_ops.pallas.search import tiling as search_tiling
+from jax_ascend_ops.pallas.search.cpu import no_pair
 from jax_ascend_ops.pallas.tpu import search as tpu_search
-
-_ONE_KERNEL_ELEMENTS = 2**18
 
 
 def _is_float(dtype: Any) -> bool:
@@ -54,12 +53,9 @@ class Spans:
     """Spans of the flat arrays, compared one after the other until one differs."""
 
     ends: tuple[int, ...]
-    one_kernel: bool
 
     def __repr__(self) -> str:
-        return (
-            f"spans ending at {', '.join(map(str, self.ends))}" + ", one kernel" * self.one_kernel
-        )
+        return f"spans ending at {', '.join(map(str, self.ends))}"
 
 
 def _plan_xla(device: Device, x: Any, y: Any, *, tile: int = 2**14) -> Spans | None:
@@ -69,16 +65,13 @@ def _plan_xla(device: Device, x: Any, y: Any, *, tile: int = 2**14) -> Spans | N
     if device.platform != "cpu" or device.partitioned or not is_static(size) or size == 0:
         return None
     ends = tuple(stop for _, stop in tilings.growing_spans(size, tile, growth=8))
-    return Spans(ends, fits_one_kernel(device, size, _ONE_KERNEL_ELEMENTS))
+    return Spans(ends)
 
 
 def _xla(spans: Spans | None, x: jax.Array, y: jax.Array) -> jax.Array:
     if spans is None:
         return ~_differs(x.dtype, x, y).any()
-    return run_on_cpu(functools.partial(_by_spans, spans), x, y, one_kernel=spans.one_kernel)
 
-
-def _by_spans(spans: Spans, x: jax.Array, y: jax.Array) -> jax.Array:
     # Static spans, not a loop: dynamic slices cost XLA a third more on equal arrays.
     def span_differs(start: int, stop: int) -> jax.Array:
         def differs(low: int, high: int) -> jax.Array:
@@ -111,6 +104,11 @@ TENSOR_EQUAL = Operator(
     reference=_reference,
     xla=Backend(_plan_xla, _xla),
     kernels={
+        "cpu": Backend(
+            lambda device, x, y, **knobs: search_tiling.cpu_search(x.size, x.dtype, **knobs),
+            lambda tiling, x, y: no_pair(functools.partial(_differs, x.dtype), tiling, x, y),
+            search_tiling.CPU_SWEEP,
+        ),
         "cuda": Backend(
             lambda device, x, y, **knobs: tilings.gpu_search(x.size, x.dtype, **knobs),
             functools.partial(_run_kernel, gpu_search.any_pair),

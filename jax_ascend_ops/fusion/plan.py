@@ -10,6 +10,7 @@ import jax
 
 from jax_ascend_ops.core.choice import choose
 from jax_ascend_ops.core.device import Device
+from jax_ascend_ops.core.implementations import COMPILED_KERNELS, XLA
 from jax_ascend_ops.core.operator import Call, Request
 from jax_ascend_ops.fusion import drawing
 from jax_ascend_ops.fusion.execution import MATMUL, Launch
@@ -119,8 +120,14 @@ def _planned(region: Region, request: Request, device: Device, partitioned: bool
     call = Call(MATMUL, request, (("work", work),), operands)
     choice = choose(call, device, partitioned=partitioned)
     launch = choice.tiling or Launch(work.candidates[-1])
-    declined = {name: why for name, why in choice.declined.items() if "needs platform" not in why}
-    if choice.declined and not declined and choice.implementation == "xla":
+    # Kernels that do not exist, or are for another platform, are not worth a line each.
+    foreign = {
+        kernel.name
+        for kernel in COMPILED_KERNELS.values()
+        if kernel.platform != device.platform or not MATMUL.has(kernel)
+    }
+    declined = {name: why for name, why in choice.declined.items() if name not in foreign}
+    if choice.declined and not declined and choice.implementation is XLA:
         declined["UBFuse" if len(work.tasks) > 1 else "a kernel"] = f"{device.kind} has no kernels"
     if launch.tiles is None and launch.task.template is Template.UBFuse:
         declined["on chip"] = "XLA stores the product, whatever the template"
@@ -137,7 +144,7 @@ def _planned(region: Region, request: Request, device: Device, partitioned: bool
         work.graph,
         work.tasks,
         launch.task.template,
-        choice.implementation,
+        choice.implementation.name,
         launch.tiles,
         saved,
         declined,

@@ -14,7 +14,7 @@ from jax_ascend_ops.core.device import local_device
 from jax_ascend_ops.core.errors import UnsupportedError
 from jax_ascend_ops.core.explain import explain
 from jax_ascend_ops.harness import device_timing, peers, timing
-from jax_ascend_ops.harness.check import local_kernels
+from jax_ascend_ops.harness.check import compiled_implementations
 from jax_ascend_ops.harness.info import describe_machine
 from jax_ascend_ops.harness.suite import Suite, Workload
 
@@ -126,9 +126,8 @@ def _measure(workload: Workload, torch: Any, settings: Settings) -> dict[str, An
             "seconds": median_seconds(contenders, settings.rounds),
         }
 
-    # On an accelerator the candidate that was passed over is timed too, to test that choice.
-    kernels = local_kernels()
-    for other in {"xla", *kernels} - {result["implementation"]} if kernels else ():
+    # The candidate that was passed over is timed too, to test that choice.
+    for other in [name for name in compiled_implementations() if name != result["implementation"]]:
         try:
             contenders[other], _ = _compiled(workload, other, inputs)
         except UnsupportedError:

@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 
-from jax_ascend_ops.core.choice import KERNEL_PLATFORMS
 from jax_ascend_ops.core.device import local_device
 from jax_ascend_ops.core.errors import UnsupportedError
+from jax_ascend_ops.core.implementations import INTERPRETERS, compiled_for
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.harness.compare import Comparison, compare
 from jax_ascend_ops.harness.suite import Case, Suite
@@ -31,14 +31,13 @@ class Outcome:
         return f"{self.status:<9} {self.detail}"
 
 
-def local_kernels() -> list[str]:
-    """The kernel implementation for this machine's hardware, if there is one."""
-    platform = local_device().platform
-    return [name for name in ("pallas_gpu", "pallas_tpu") if KERNEL_PLATFORMS[name] == platform]
+def compiled_implementations() -> list[str]:
+    """XLA, and the kernels for this machine's hardware."""
+    return [each.name for each in compiled_for(local_device())]
 
 
 def local_implementations() -> list[str]:
-    return ["xla", *local_kernels(), "interpret_gpu", "interpret_tpu"]
+    return [*compiled_implementations(), *(each.name for each in INTERPRETERS)]
 
 
 @contextlib.contextmanager

@@ -8,12 +8,12 @@ import pathlib
 from collections.abc import Callable, Sequence
 
 from jax_ascend_ops.core.files import UnreadableFile
-from jax_ascend_ops.core.operator import IMPLEMENTATIONS
+from jax_ascend_ops.core.implementations import IMPLEMENTATIONS
 from jax_ascend_ops.core.tuning import load_tuning
 from jax_ascend_ops.harness import saved
 from jax_ascend_ops.harness.bench import Settings, bench
 from jax_ascend_ops.harness.cases import all_suites
-from jax_ascend_ops.harness.check import check, local_implementations, local_kernels
+from jax_ascend_ops.harness.check import check, compiled_implementations, local_implementations
 from jax_ascend_ops.harness.info import info
 from jax_ascend_ops.harness.overview import overview
 from jax_ascend_ops.harness.suite import Suite, Workload
@@ -54,7 +54,7 @@ def _check(options: argparse.Namespace) -> bool:
                 f"{options.against} has no case of {options.operator or 'any kind'}"
             )
         recording = dataclasses.replace(recording, cases=cases)
-        return saved.replay(recording, suites, named or ["xla", *local_kernels()])
+        return saved.replay(recording, suites, named or compiled_implementations())
     if not options.save:
         return check(suites, named or local_implementations(), options.seed or 0)
     if named and len(named) > 1:

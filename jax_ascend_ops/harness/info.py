@@ -9,9 +9,12 @@ import re
 import jax
 
 from jax_ascend_ops.core.device import local_device
+from jax_ascend_ops.core.implementations import COMPILED_KERNELS
 from jax_ascend_ops.pallas import compat
 
-_PACKAGES = r"jax|jaxlib|jax.ascend.ops|jax.cuda.*|jax.rocm.*|libtpu.*|ml.dtypes|numpy|torch"
+_PACKAGES = (
+    r"jax|jaxlib|jax.ascend.ops|jax.cuda.*|jax.rocm.*|libtpu.*|llvmlite|ml.dtypes|numpy|torch"
+)
 # Not every JAX_ or XLA_ variable: some hold addresses or paths, and the report is for posting.
 _VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
@@ -54,13 +57,13 @@ def info() -> None:
 def _devices() -> dict[str, str]:
     kinds = collections.Counter(device.device_kind for device in jax.devices())
     device = local_device()
-    obstacle = device.kernel_obstacle or compat.version_obstacle(device.platform)
-    if device.platform not in ("cuda", "tpu"):
-        obstacle = f"there are none for platform {device.platform}"
+    obstacle: str | None = f"there are none for platform {device.platform}"
+    if kernels := COMPILED_KERNELS.get(device.platform):
+        obstacle = kernels.obstacle(device)
     return {
         "machine": describe_machine(),
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
         "backend": " ".join(jax.devices()[0].client.platform_version.split()),
         "kernels": obstacle or "available",
-        "GPU interpreter": compat.version_obstacle("cuda") or "available",
+        "GPU interpreter": compat.gpu_version_obstacle() or "available",
     }

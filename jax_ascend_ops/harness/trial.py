@@ -12,7 +12,7 @@ from jax_ascend_ops.core import tuning
 from jax_ascend_ops.core.files import replacing
 from jax_ascend_ops.harness import bench, tune
 from jax_ascend_ops.harness.cases import all_suites
-from jax_ascend_ops.harness.check import check, local_kernels
+from jax_ascend_ops.harness.check import check, compiled_implementations
 from jax_ascend_ops.harness.suite import Suite, Workload
 from jax_ascend_ops.harness.supervisor import Job, supervise
 
@@ -37,7 +37,7 @@ def _workloads(operator: str | None) -> list[tuple[Suite, Workload]]:
 
 def _checks(folder: pathlib.Path, operator: str | None) -> Sequence[tuple[str, Job]]:
     def job(suite: Suite, seconds: float) -> str:
-        return "" if check([suite], local_kernels() or ["xla"], seed=0) else "see its rows above"
+        return "" if check([suite], compiled_implementations(), seed=0) else "see its rows above"
 
     return [(suite.operator, functools.partial(job, suite)) for suite in _suites(operator)]
 

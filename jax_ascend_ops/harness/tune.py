@@ -11,11 +11,12 @@ import jax
 import numpy as np
 
 from jax_ascend_ops.core import tuning
-from jax_ascend_ops.core.choice import KERNEL_PLATFORMS, choose
+from jax_ascend_ops.core.choice import choose
 from jax_ascend_ops.core.device import Device, local_device
 from jax_ascend_ops.core.dispatch import operator_p
 from jax_ascend_ops.core.errors import UnsupportedError
 from jax_ascend_ops.core.explain import equations_of
+from jax_ascend_ops.core.implementations import compiled_for
 from jax_ascend_ops.core.operator import Call, Request
 from jax_ascend_ops.harness import bench, timing
 from jax_ascend_ops.harness.compare import compare
@@ -35,11 +36,10 @@ class Outcome(NamedTuple):
 def candidates(call: Call, device: Device) -> dict[str, tuning.Entry]:
     """By name, each distinct way to run `call`: the built-in choice, the other, then the sweeps."""
     with tuning.following(()):
-        usual = choose(call, device).implementation
-    backends = {"xla": call.operator.xla} | {
-        name: call.operator.kernels[device.platform]
-        for name in ("pallas_gpu", "pallas_tpu")
-        if KERNEL_PLATFORMS[name] == device.platform and device.platform in call.operator.kernels
+        usual = choose(call, device).implementation.name
+    operator = call.operator
+    backends = {
+        each.name: operator.backend(each) for each in compiled_for(device) if operator.has(each)
     }
     order = sorted(backends, key=lambda name: name != usual)
     settings: list[tuple[str, Mapping[str, Any]]] = [(name, {}) for name in order]

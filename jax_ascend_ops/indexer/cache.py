@@ -18,6 +18,7 @@ from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.indexer import checks, write_api
 from jax_ascend_ops.indexer.quantiser import MX_FP4, ROW_SCALED, Quantiser
 from jax_ascend_ops.indexer.reader import READ
+from jax_ascend_ops.indexer.writer import as_bytes
 
 _VLLM_HEAD_DIM = 128
 _VLLM_FORMATS = {ROW_SCALED: "e4m3", MX_FP4: "e2m1"}
@@ -149,7 +150,7 @@ class IndexerCache:
             raise ValueError(f"cache must have at least one slot; got shape {cache.shape}")
         widths = head_dim // quantiser.per_byte, quantiser.scale_columns(head_dim)
         codes, scales = (
-            write_api.as_bytes(jnp.asarray(x))[..., :width].reshape(-1, width)
+            as_bytes(jnp.asarray(x))[..., :width].reshape(-1, width)
             for x, width in zip((cache, scales), widths, strict=True)
         )
         return cls(codes, scales, quantiser, cache.shape[1])

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ascend_ops.core.cpu_runtime import threaded_loop
+from jax_ascend_ops.core.cpu_loops import threaded_loop
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty, is_static
@@ -117,5 +117,4 @@ SCORES = Operator(
     reference=_reference,
     xla=Backend(_plan, _xla),
     kernels=score_kernels.KERNELS,
-    prefer_xla="XLA calls a vendor matmul, and the kernel has not been measured faster",
 )

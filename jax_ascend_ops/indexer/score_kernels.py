@@ -115,15 +115,18 @@ def _run(
     return scores[:, : operands[0].shape[1], : operands[4].shape[1] * attributes["block_size"]]
 
 
+_DRAWBACK = "XLA calls a vendor matmul, and the kernel has not been measured faster"
 KERNELS = {
     "cuda": Backend(
         functools.partial(_plan, score_tiling.gpu_scores),
         functools.partial(_run, gpu_scores.score_keys, True),
         score_tiling.GPU_SWEEP,
+        _DRAWBACK,
     ),
     "tpu": Backend(
         functools.partial(_plan, score_tiling.tpu_scores),
         functools.partial(_run, tpu_scores.score_keys, False),
         score_tiling.TPU_SWEEP,
+        _DRAWBACK,
     ),
 }

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.sharding import PartitionSpec
 
 from jax_ascend_ops.core import inputs, meshes
@@ -14,7 +13,7 @@ from jax_ascend_ops.core.indexing import narrow
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.indexer import checks
 from jax_ascend_ops.indexer.quantiser import Quantiser
-from jax_ascend_ops.indexer.writer import WRITE
+from jax_ascend_ops.indexer.writer import WRITE, as_bytes, from_bytes
 
 
 def indexer_quant_cache(
@@ -35,8 +34,8 @@ def indexer_quant_cache(
     Slot n is row `n % size` of block `n // size`. Every bit that no token covers is kept.
 
     Args:
-        cache: [blocks, size, 1, W] with W at least d; FP8, FP4, or uint8 holding their bytes. Only
-            uint8 is updated in place on a CPU.
+        cache: [blocks, size, 1, W] with W at least d; FP8, FP4, or uint8 holding their bytes. On a
+            CPU, FP4 is updated in place only as uint8.
         cache_scale: [blocks, size, 1, columns]: float32 in modes 1 and 2; in modes 0 and 3 at
             least d / 32 columns of E8M0, as float8_e8m0fnu or uint8.
         x: [..., d] in float16, bfloat16 or float32; d is a multiple of 32, up to 8192.
@@ -76,13 +75,6 @@ def write(
     return function(cache, scales, x, slots, quantiser=quantiser, request=Request.of(name))
 
 
-def as_bytes(stored: jax.Array) -> jax.Array:
-    """An FP8, FP4 or E8M0 array as uint8, two FP4 to a byte. float32 stays as it is."""
-    if stored.dtype == jnp.float4_e2m1fn:
-        stored = stored.reshape(*stored.shape[:-1], stored.shape[-1] // 2, 2)
-    return stored if stored.dtype == jnp.float32 else lax.bitcast_convert_type(stored, jnp.uint8)
-
-
 @jax.custom_jvp
 def _without_gradient(x: jax.Array) -> jax.Array:
     return x
@@ -99,13 +91,12 @@ def _write(*operands: jax.Array, quantiser: Quantiser, request: Request) -> Any:
     def write(cache: Any, scales: Any, x: Any, slots: Any) -> Any:
         if inputs.is_empty(*slots.shape, *cache.shape):
             return cache, scales
-        stored = cache, _without_gradient(scales)
         keys, slots = _without_gradient(x).reshape(slots.size, x.shape[-1]), narrow(slots).ravel()
-        written = compute(WRITE, request, *map(as_bytes, stored), keys, slots, quantiser=quantiser)
-        return tuple(
-            lax.bitcast_convert_type(new, old.dtype).reshape(old.shape)
-            for new, old in zip(written, stored, strict=True)
-        )
+        # FP8 keeps its dtype, as converting it to bytes would copy the cache on a CPU.
+        stored = as_bytes(cache) if cache.dtype == jnp.float4_e2m1fn else cache
+        operands = stored, _without_gradient(scales), keys, slots
+        written, scales = compute(WRITE, request, *operands, quantiser=quantiser)
+        return from_bytes(written, cache), scales
 
     specs = tuple(PartitionSpec(*meshes.spec_of(stored)) for stored in operands[:2])
     return meshes.on_any_mesh(write, specs, *operands)

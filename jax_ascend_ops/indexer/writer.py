@@ -1,32 +1,43 @@
 """The implementations of the cache write.
 
-Operands: the cache as uint8 and its scales, both [slots, columns] or upstream's [blocks, size, 1,
-columns]; at least one key [T, d]; int32 slots [T], outside the cache for a token that is skipped.
+Operands: the cache, in uint8 or an FP8 dtype, and its scales, both [slots, columns] or upstream's
+[blocks, size, 1, columns]; at least one key [T, d]; int32 slots [T], outside the cache for a token
+that is skipped.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_ascend_ops.core import floats
-from jax_ascend_ops.core.cpu_runtime import fits_one_kernel, run_on_cpu
 from jax_ascend_ops.core.device import Device
-from jax_ascend_ops.core.indexing import int32, take
-from jax_ascend_ops.core.inputs import is_static
 from jax_ascend_ops.core.operator import Backend, Operator
 from jax_ascend_ops.indexer.quantiser import MX_GROUP, Quantiser
 from jax_ascend_ops.pallas import cache_tiling
+from jax_ascend_ops.pallas.cache_write import cpu as cpu_cache
+from jax_ascend_ops.pallas.cache_write import tiling as cpu_tiling
 from jax_ascend_ops.pallas.gpu import cache as gpu_cache
 from jax_ascend_ops.pallas.tpu import cache as tpu_cache
 
-_ONE_KERNEL_ELEMENTS = 2**15
 _MOST_FOLDED_GROUPS = 8
+
+
+def as_bytes(stored: jax.Array) -> jax.Array:
+    """An FP8, FP4 or E8M0 array as uint8, two FP4 to a byte. float32 stays as it is."""
+    if stored.dtype == jnp.float4_e2m1fn:
+        stored = stored.reshape(*stored.shape[:-1], stored.shape[-1] // 2, 2)
+    return stored if stored.dtype == jnp.float32 else lax.bitcast_convert_type(stored, jnp.uint8)
+
+
+def from_bytes(stored: jax.Array, like: jax.Array) -> jax.Array:
+    """Undoes `as_bytes(like)`."""
+    return lax.bitcast_convert_type(stored, like.dtype).reshape(like.shape)
 
 
 def _quantise(x: jax.Array, quantiser: Quantiser, pack_apart: bool) -> tuple[jax.Array, jax.Array]:
@@ -68,50 +79,31 @@ def _scatter(stored: jax.Array, slots: jax.Array, rows: jax.Array) -> jax.Array:
     return whole.set(rows, mode="drop", wrap_negative_indices=False)
 
 
-def _store_in_turn(stored: jax.Array, slots: jax.Array, rows: jax.Array) -> jax.Array:
-    """`_scatter` as a loop, which can be part of one kernel."""
-    count, leading = math.prod(stored.shape[:-1]), (1,) * (stored.ndim - 1)
-
-    def store(token: jax.Array, stored: jax.Array) -> jax.Array:
-        slot, row, zero = take(slots, token), take(rows, token).reshape(*leading, -1), int32(0)
-        corner = [slot, zero]
-        if stored.ndim == 4:
-            size = int32(stored.shape[1])
-            corner = [lax.div(slot, size), lax.rem(slot, size), zero, zero]
-        old = lax.dynamic_slice(stored, corner, row.shape, allow_negative_indices=False)
-        row = jnp.where((slot >= 0) & (slot < count), row, old)
-        return lax.dynamic_update_slice(stored, row, corner, allow_negative_indices=False)
-
-    return lax.fori_loop(int32(0), int32(slots.size), store, stored)
-
-
-class _Form(NamedTuple):
-    pack_apart: bool = False
-    one_kernel: bool = False
+@dataclasses.dataclass(frozen=True)
+class _SeparatePacking:
+    """The XLA path's tiling for 4-bit codes on a CPU. All other cases have None."""
 
     def __repr__(self) -> str:
-        return "one kernel" if self.one_kernel else "nibbles packed in a pass of their own"
+        return "nibbles packed in a pass of their own"
 
 
-def _write(form: _Form | None, *operands: jax.Array, quantiser: Quantiser) -> Any:
-    pack_apart, one_kernel = form or _Form()
-    store = _store_in_turn if one_kernel else _scatter
+def _write(
+    tiling: _SeparatePacking | None,
+    cache: jax.Array,
+    scales: jax.Array,
+    x: jax.Array,
+    slots: jax.Array,
+    *,
+    quantiser: Quantiser,
+) -> tuple[jax.Array, jax.Array]:
+    codes, new_scales = _quantise(x, quantiser, pack_apart=tiling is not None)
+    if quantiser.writes_scales:
+        scales = _scatter(scales, slots, new_scales)
+    return _scatter(cache, slots, codes), scales
 
-    def write(cache: jax.Array, scales: jax.Array, x: jax.Array, slots: jax.Array) -> Any:
-        codes, new_scales = _quantise(x, quantiser, pack_apart)
-        if quantiser.writes_scales:
-            scales = store(scales, slots, new_scales)
-        return store(cache, slots, codes), scales
 
-    return run_on_cpu(write, *operands, one_kernel=one_kernel)
-
-
-def _plan_xla(
-    device: Device, cache: Any, scales: Any, x: Any, slots: Any, *, quantiser: Quantiser
-) -> _Form | None:
-    small = is_static(*cache.shape) and fits_one_kernel(device, x.size, _ONE_KERNEL_ELEMENTS)
-    form = _Form(device.platform == "cpu" and quantiser.per_byte == 2, small)
-    return form if any(form) else None
+def _plan_xla(device: Device, *operands: Any, quantiser: Quantiser) -> _SeparatePacking | None:
+    return _SeparatePacking() if device.platform == "cpu" and quantiser.per_byte == 2 else None
 
 
 def _plan_kernel(
@@ -155,20 +147,68 @@ def _run_kernel(
     return written[0].reshape(cache.shape), new_scales
 
 
+def _on_bytes(write: Callable[..., Any]) -> Callable[..., Any]:
+    """For a `write` that takes FP8 and E8M0 arrays as uint8. XLA's CPU copies them to convert."""
+
+    def typed_write(tiling: Any, cache: Any, scales: Any, *tokens: Any, **named: Any) -> Any:
+        written = write(tiling, as_bytes(cache), as_bytes(scales), *tokens, **named)
+        return tuple(map(from_bytes, written, (cache, scales)))
+
+    return typed_write
+
+
+def _plan_cpu(
+    device: Device,
+    cache: Any,
+    scales: Any,
+    x: Any,
+    slots: Any,
+    *,
+    quantiser: Quantiser,
+    **knobs: Any,
+) -> cpu_tiling.CpuWriteTiling:
+    return cpu_tiling.cpu_write(math.prod(cache.shape[:-1]), x.shape, **knobs)
+
+
+def _run_cpu(
+    tiling: cpu_tiling.CpuWriteTiling,
+    cache: jax.Array,
+    scales: jax.Array,
+    x: jax.Array,
+    slots: jax.Array,
+    *,
+    quantiser: Quantiser,
+) -> tuple[jax.Array, jax.Array]:
+    cache, new_scales = cpu_cache.write_rows(
+        dataclasses.replace(quantiser, source=x.dtype),
+        tiling,
+        cache,
+        scales if quantiser.writes_scales else None,
+        x,
+        slots,
+        per_byte=quantiser.per_byte,
+    )
+    return cache, new_scales if quantiser.writes_scales else scales
+
+
+def _accelerator_kernel(make_tiling: Any, write_rows: Any, sweep: Any) -> Backend:
+    run = _on_bytes(functools.partial(_run_kernel, write_rows))
+    return Backend(functools.partial(_plan_kernel, make_tiling), run, sweep)
+
+
 WRITE = Operator(
     name="indexer_quant_cache",
     result_types=lambda cache, scales, *_, **__: (cache, scales),
-    reference=functools.partial(_write, None),
-    xla=Backend(_plan_xla, _write),
+    reference=functools.partial(_on_bytes(_write), None),
+    xla=Backend(_plan_xla, _on_bytes(_write)),
     kernels={
-        platform: Backend(
-            functools.partial(_plan_kernel, make_tiling),
-            functools.partial(_run_kernel, write_rows),
-            sweep,
-        )
-        for platform, make_tiling, write_rows, sweep in (
-            ("cuda", cache_tiling.gpu_cache, gpu_cache.write_rows, cache_tiling.GPU_SWEEP),
-            ("tpu", cache_tiling.tpu_cache, tpu_cache.write_rows, cache_tiling.TPU_SWEEP),
-        )
+        "cpu": Backend(_plan_cpu, _run_cpu, cpu_tiling.CPU_SWEEP),
+        "cuda": _accelerator_kernel(
+            cache_tiling.gpu_cache, gpu_cache.write_rows, cache_tiling.GPU_SWEEP
+        ),
+        "tpu": _accelerator_kernel(
+            cache_tiling.tpu_cache, tpu_cache.write_rows, cache_tiling.TPU_SWEEP
+        ),
     },
+    byte_operands=2,
 )

@@ -1,0 +1,131 @@
+"""The table of implementations: the one place that lists their names and platforms."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+
+import jax
+
+from jax_ascend_ops.core.device import ASSUMED_DEVICES, Device
+from jax_ascend_ops.core.inputs import as_flag
+from jax_ascend_ops.pallas import compat
+from jax_ascend_ops.pallas.backends.cpu import host
+
+
+def _no_reason(device: Device) -> None:
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Implementation:
+    """One value of `implementation=`.
+
+    Attributes:
+        platform: The lowering platform whose kernels it runs; None for the jnp paths.
+        interpreted: Whether those kernels run in Pallas's interpreter, and so on any platform.
+        obstacle: Why none of its kernels can run on a device, or None.
+        drawback: Why the automatic choice passes over all its kernels on a device, or None.
+        disabled: Why neither the automatic choice nor a tuning file may pick it, or None.
+        traced_when_planning: Whether tracing a kernel is what shows that its compiler takes it.
+        allows_x64: Whether its kernels can be lowered in JAX's 64-bit mode.
+    """
+
+    name: str
+    platform: str | None = None
+    interpreted: bool = False
+    obstacle: Callable[[Device], str | None] = _no_reason
+    drawback: Callable[[Device], str | None] = _no_reason
+    disabled: Callable[[Device], str | None] = _no_reason
+    traced_when_planning: bool = False
+    allows_x64: bool = True
+
+    @property
+    def is_kernel(self) -> bool:
+        return self.platform is not None
+
+    @property
+    def has_interpreter(self) -> bool:
+        """Whether its kernels can be interpreted too, and so take `interpret=`."""
+        return any(each.platform == self.platform for each in INTERPRETERS)
+
+    def planning_device(self, device: Device) -> Device:
+        """The chip to plan for. An interpreter stands in for an assumed one."""
+        return ASSUMED_DEVICES[self.platform] if self.platform and self.interpreted else device
+
+
+_cpu_kernels_enabled = True
+
+
+def use_cpu_kernels(enabled: bool) -> None:
+    """Turns the automatic choice of CPU kernels on or off, for the whole process.
+
+    While it is off, `implementation=None` runs XLA on a CPU, whatever a tuning file says, and
+    `implementation="pallas_cpu"` still works. Turn it off before compiling an executable that you
+    save with `jax.experimental.serialize_executable`: one that holds a CPU kernel loads only in a
+    process that has lowered the same kernel. A change clears JAX's caches, so that functions which
+    have already run are compiled again.
+    """
+    global _cpu_kernels_enabled
+    if as_flag("enabled", enabled) != _cpu_kernels_enabled:
+        _cpu_kernels_enabled = bool(enabled)
+        jax.clear_caches()  # the choice is made at lowering, which JAX remembers
+
+
+def _cpu_disabled(device: Device) -> str | None:
+    return None if _cpu_kernels_enabled else "use_cpu_kernels(False) has turned the CPU kernels off"
+
+
+def _cpu_obstacle(device: Device) -> str | None:
+    if device.exported:
+        return "an export cannot hold a CPU kernel, whose code exists only in this process"
+    return host.obstacle()
+
+
+# A kind of chip that these patterns do not know is taken to be a newer one.
+def _gpu_obstacle(device: Device) -> str | None:
+    if re.search(r"\b(K80|M60|P4|P40|P100|V100S?)\b", device.kind):
+        return f"the kernels need compute capability 7.5 or later, and this is a {device.kind}"
+    return compat.gpu_version_obstacle()
+
+
+def _tpu_obstacle(device: Device) -> str | None:
+    if re.search(r"\bv[234]\b", device.kind):
+        return f"the kernels need a TPU v5e or later, and this is a {device.kind}"
+    return None
+
+
+REFERENCE = Implementation("reference")
+XLA = Implementation("xla")
+IMPLEMENTATIONS = {
+    each.name: each
+    for each in (
+        REFERENCE,
+        XLA,
+        Implementation(
+            "pallas_cpu",
+            "cpu",
+            obstacle=_cpu_obstacle,
+            drawback=lambda device: host.untested_reason(),
+            disabled=_cpu_disabled,
+            traced_when_planning=True,
+        ),
+        Implementation("pallas_gpu", "cuda", obstacle=_gpu_obstacle),
+        # Mosaic TPU mixes up integer widths in 64-bit mode, and no kernel takes 64-bit operands.
+        Implementation("pallas_tpu", "tpu", obstacle=_tpu_obstacle, allows_x64=False),
+        Implementation("interpret_gpu", "cuda", interpreted=True, obstacle=_gpu_obstacle),
+        Implementation("interpret_tpu", "tpu", interpreted=True, obstacle=_tpu_obstacle),
+    )
+}
+
+INTERPRETERS = tuple(each for each in IMPLEMENTATIONS.values() if each.interpreted)
+# By lowering platform, the implementation that runs kernels on that hardware.
+COMPILED_KERNELS = {
+    each.platform: each
+    for each in IMPLEMENTATIONS.values()
+    if each.platform and not each.interpreted
+}
+
+
+def compiled_for(device: Device) -> list[Implementation]:
+    """What can run on the device at full speed: XLA, then its kernels if its platform has any."""
+    return [XLA, *(each for each in COMPILED_KERNELS.values() if each.platform == device.platform)]

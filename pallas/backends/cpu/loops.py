@@ -1,0 +1,93 @@
+"""Loops and index arithmetic for kernel bodies. Every index is an int32, even in 64-bit mode."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_ascend_ops.pallas.tiling import ceil_div
+
+
+def _int32(index: Any) -> Any:
+    return np.int32(index) if isinstance(index, int) else index
+
+
+def fold(start: Any, stop: Any, body: Callable[[Any, Any], Any], state: Any) -> Any:
+    """`lax.fori_loop`. It is always a `while`, which is quicker to trace than a `scan`."""
+    if isinstance(start, int) and isinstance(stop, int) and stop == start + 1:
+        return body(np.int32(start), state)
+    return lax.while_loop(
+        lambda carry: carry[0] < stop,
+        lambda carry: (carry[0] + 1, body(*carry)),
+        (_int32(start), state),
+    )[1]
+
+
+def fold_in_runs(
+    start: jax.Array,
+    stop: jax.Array,
+    body: Callable[[jax.Array, Any], Any],
+    between: Callable[[Any], Any],
+    run: int,
+    state: Any,
+) -> Any:
+    """`fold`, with `state = between(state)` between one `run` of indices and the next."""
+
+    def fold_run(carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        first, state = carry
+        end = first + lax.min(stop - first, np.int32(run))
+        state = fold(first, end, body, state)
+        return end, lax.cond(end < stop, between, lambda state: state, state)
+
+    return lax.while_loop(lambda carry: carry[0] < stop, fold_run, (start, state))[1]
+
+
+def each(start: Any, stop: Any) -> Callable[[Callable[[Any], None]], None]:
+    """A decorator that runs its function for each index, like `pl.loop`."""
+    return lambda body: fold(start, stop, lambda index, _: body(index), None)
+
+
+def span(number: Any, size: int, total: Any) -> tuple[jax.Array, jax.Array]:
+    """Where piece `number` starts and stops, when `total` is cut into pieces of `size`."""
+    start = number * np.int32(size)
+    return start, start + lax.min(np.int32(size), total - start)
+
+
+def count_of(total: Any, size: int) -> Any:
+    """How many pieces of `size` cover `total`, which is at most 2³¹ - size."""
+    if isinstance(total, int):
+        return ceil_div(total, size)
+    return lax.div(total + (size - 1), np.int32(size))
+
+
+def tile_start(tile: Any, size: int, total: Any) -> Any:
+    """The last tile ends at `total` and overlaps its neighbour, so that no load needs a mask."""
+    start = tile * np.int32(size)
+    if isinstance(total, int) and total % size == 0:
+        return start
+    return lax.min(start, _int32(total - size))
+
+
+def clamp(index: jax.Array, extent: int) -> jax.Array:
+    """`index` if it lies in [0, extent), and otherwise extent - 1."""
+    return lax.min(index.astype(jnp.uint32), np.uint32(extent - 1)).astype(jnp.int32)
+
+
+def lower_bound(count: int, is_reached: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """By bisection, the first index in [0, count) that `is_reached`, or `count`."""
+
+    def halve(limits: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        low, high = limits
+        middle = low + ((high - low) >> 1)
+        reached = is_reached(middle)
+        return lax.select(reached, low, middle + 1), lax.select(reached, middle, high)
+
+    return lax.while_loop(lambda x: x[0] < x[1], halve, (np.int32(0), np.int32(count)))[0]  # type: ignore[arg-type]
+
+
+def advance_while(index: jax.Array, count: int, holds: Callable[[jax.Array], jax.Array]) -> Any:
+    """The first index from `index` on at which `holds` is false, or `count`."""
+    return lax.while_loop(lambda i: (i < count) & holds(clamp(i, count)), lambda i: i + 1, index)

@@ -1,0 +1,162 @@
+"""Turns the jaxpr of a kernel body into the instructions of an LLVM function."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import DropVar, JaxprEqn, Literal
+
+from jax_ascend_ops.pallas.backends.cpu import elementwise, memory, primitives, runtime, shapes
+from jax_ascend_ops.pallas.backends.cpu.ir import I32, Builder, Value, integer
+from jax_ascend_ops.pallas.backends.cpu.memory import CACHE_LINE_BYTES, Window
+from jax_ascend_ops.pallas.tiling import Declined
+
+# XLA's pool threads may have as little as 512 KiB of stack.
+MAX_STACK_BYTES = 2**16
+
+
+@dataclasses.dataclass(frozen=True)
+class Lowering:
+    """Walks jaxprs. An array becomes a `Value`, and a Ref a `Window`.
+
+    Attributes:
+        checked: Whether every address is tested first.
+        is_last_stage: Whether the body may cancel the blocks that remain.
+    """
+
+    builder: Builder
+    checked: bool
+    is_last_stage: bool
+
+    def run(self, closed_jaxpr: Any, *operands: Any) -> list[Any]:
+        """Raises `Declined`, naming it, for any primitive or dtype that the compiler lacks."""
+        jaxpr = closed_jaxpr.jaxpr
+
+        def read(atom: Any) -> Any:
+            return self._constant(atom, atom.val) if isinstance(atom, Literal) else known[atom]
+
+        known = dict(zip(jaxpr.invars, operands, strict=True))
+        for variable, array in zip(jaxpr.constvars, closed_jaxpr.consts, strict=True):
+            known[variable] = self._constant(variable, array)
+        for equation in jaxpr.eqns:
+            results = self._equation(equation, *map(read, equation.invars))
+            known.update(zip(equation.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _constant(self, atom: Any, array: Any) -> Value:
+        return self.builder.constant(np.asarray(array).astype(atom.aval.dtype))
+
+    def _equation(self, equation: JaxprEqn, *operands: Any) -> Sequence[Any]:
+        name, b = equation.primitive.name, self.builder
+        if name in elementwise.RULES:
+            shape = shapes.lane_numbers(equation.outvars[0]).shape
+            broadcast = (
+                b.shuffle(x, np.broadcast_to(shapes.lane_numbers(atom), shape))
+                for x, atom in zip(operands, equation.invars, strict=True)
+            )
+            return [elementwise.RULES[name](b, *broadcast, **equation.params)]
+        if name in shapes.RULES:
+            return [shapes.RULES[name](b, equation, *operands)]
+        if name in RULES:
+            return RULES[name](self, equation, *operands)
+        raise Declined(f"the CPU compiler has no primitive {name}")
+
+    def window(self, equation: JaxprEqn, ref: Window, indices: Sequence[Value]) -> Window:
+        indexers = jax.tree.unflatten(equation.params["tree"], indices)
+        return memory.narrow(self.builder, ref, indexers, checked=self.checked)
+
+
+def _get(lowering: Lowering, equation: JaxprEqn, ref: Window, *indices: Value) -> list[Value]:
+    return [memory.load(lowering.builder, lowering.window(equation, ref, indices))]
+
+
+def _swap(lowering: Lowering, equation: JaxprEqn, ref: Window, x: Value, *indices: Value) -> Any:
+    b, window = lowering.builder, lowering.window(equation, ref, indices)
+    old = None if isinstance(equation.outvars[0], DropVar) else memory.load(b, window)
+    memory.store(b, window, x)
+    return [old]
+
+
+def _empty_ref(lowering: Lowering, equation: JaxprEqn) -> list[Window]:
+    """Scratch that belongs to one block, on its thread's stack."""
+    b, array_type = lowering.builder, equation.params["ty"]
+    pointer = b.allocate(array_type.size * array_type.dtype.itemsize)
+    if b.stack_bytes > MAX_STACK_BYTES:
+        raise Declined(f"a block may have {MAX_STACK_BYTES} bytes of scratch; got {b.stack_bytes}")
+    return [Window.whole(pointer, array_type, "a block's scratch")]
+
+
+def _prefetch(lowering: Lowering, equation: JaxprEqn, ref: Window, *indices: Value) -> list[Any]:
+    window = lowering.window(equation, ref, indices)
+    # Buffers start on a cache line. So a window is taken to need no extra line if both it and the
+    # Ref's rows are made of whole lines, or fit into one line evenly.
+    size = math.prod(window.shape) * window.dtype.itemsize
+    unit = min(size, CACHE_LINE_BYTES)
+    row_bytes = ref.strides[0] if len(ref.shape) > 1 else size
+    is_line_aligned = CACHE_LINE_BYTES % unit == size % unit == row_bytes % unit == 0
+    memory.prefetch(lowering.builder, window, is_line_aligned=is_line_aligned)
+    return []
+
+
+def _skip_remaining_blocks(lowering: Lowering, equation: JaxprEqn) -> list[Any]:
+    if not lowering.is_last_stage:  # skipped blocks count as done, and would release a later stage
+        raise ValueError("only the last stage of a kernel can skip the remaining blocks")
+    lowering.builder.do(runtime.SKIP_REMAINING_BLOCKS)
+    return []
+
+
+def _call(parameter: str) -> Callable[..., list[Any]]:
+    return lambda lowering, equation, *operands: lowering.run(equation.params[parameter], *operands)
+
+
+def _cond(lowering: Lowering, equation: JaxprEqn, index: Value, *operands: Any) -> list[Value]:
+    branches = equation.params["branches"]
+    return lowering.builder.switch(
+        index, [functools.partial(lowering.run, branch, *operands) for branch in branches]
+    )
+
+
+def _while(lowering: Lowering, equation: JaxprEqn, *operands: Any) -> list[Value]:
+    params = equation.params
+    middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    return lowering.builder.while_loop(
+        operands[end:],
+        lambda carry: lowering.run(params["cond_jaxpr"], *operands[:middle], *carry)[0],
+        lambda carry: lowering.run(params["body_jaxpr"], *operands[middle:end], *carry),
+    )
+
+
+def _scan(lowering: Lowering, equation: JaxprEqn, *operands: Any) -> list[Value]:
+    """A `fori_loop` with static bounds: constants and a carry, with nothing sliced or stacked."""
+    b, body = lowering.builder, equation.params["jaxpr"]
+    outer = [atom.aval.shape for atom in (*equation.invars, *equation.outvars)]  # type: ignore[attr-defined]
+    if outer != [aval.shape for aval in (*body.in_avals, *body.out_avals)]:
+        raise Declined("the CPU compiler has no scan that slices or stacks arrays")
+    constants = len(operands) - len(equation.outvars)
+    return b.while_loop(
+        [integer(0, I32), *operands[constants:]],
+        lambda carry: b.compare("icmp slt", carry[0], integer(equation.params["length"], I32)),
+        lambda carry: [
+            b.binary("add", carry[0], integer(1, I32)),
+            *lowering.run(body, *operands[:constants], *carry[1:]),
+        ],
+    )[1:]
+
+
+# `(lowering, equation, *operands) -> results`, for Refs and control flow.
+RULES: dict[str, Callable[..., Sequence[Any]]] = {
+    "cond": _cond,
+    "custom_jvp_call": _call("call_jaxpr"),
+    "empty_ref": _empty_ref,
+    "get": _get,
+    "jit": _call("jaxpr"),
+    "scan": _scan,
+    "swap": _swap,
+    "while": _while,
+    primitives.prefetch_p.name: _prefetch,
+    primitives.skip_remaining_blocks_p.name: _skip_remaining_blocks,
+}

@@ -1,0 +1,73 @@
+"""What the tilings of all CPU kernels share."""
+
+import dataclasses
+
+from jax_ascend_ops.pallas.tiling import Tiling, ceil_div, round_up
+
+# Waking a thread takes about as long as streaming this many bytes through one.
+_BYTES_PER_THREAD = 2**19
+HUGE_PAGE_BYTES = 2**21
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class CpuTiling(Tiling):
+    """Base of the CPU kernels' tilings. Nothing in one depends on the processor or its threads.
+
+    Attributes:
+        threads: The most threads worth waking. XLA's pool may have fewer.
+        slower: Says so if XLA was measured faster on cases like this one.
+    """
+
+    threads: int
+    slower: str | None = None
+
+    @property
+    def drawback(self) -> str | None:
+        return self.copies or self.slower
+
+
+def threads_for(cost_in_bytes: int) -> int:
+    """For work that takes as long as streaming so many bytes."""
+    return max(cost_in_bytes // _BYTES_PER_THREAD, 1)
+
+
+def power_of_two_within(limit: int) -> int:
+    """Vectors have such lengths, as LLVM splits any other into scalars."""
+    return 1 << (limit.bit_length() - 1)
+
+
+def items_per_block(items: int, item_bytes: int, least: int) -> int:
+    """How many items of a large result one block writes, and otherwise `least`.
+
+    Two threads that first touch the same huge page would both clear it.
+    """
+    whole_pages = min(2 * HUGE_PAGE_BYTES // item_bytes, items // 16)
+    return max(whole_pages if items * item_bytes >= 16 * HUGE_PAGE_BYTES else 0, least, 1)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class ColumnTiles:
+    """A row of any width, cut into tiles that each fit the registers.
+
+    The last tile ends at the row's end, and so may overlap its neighbour. A tile whose `columns`
+    are no power of two is held as two halves that overlap.
+    """
+
+    width: int
+    columns: int
+
+    @classmethod
+    def of(cls, width: int, most_columns: int) -> "ColumnTiles":
+        even = round_up(ceil_div(width, ceil_div(width, most_columns)), 16)
+        return cls(width, min(even, most_columns, width))
+
+    @property
+    def count(self) -> int:
+        return ceil_div(self.width, self.columns)
+
+    @property
+    def lanes(self) -> int:
+        return 1 << (self.columns - 1).bit_length()
+
+    def __repr__(self) -> str:
+        return f"{self.count} x {self.columns}"

@@ -1,0 +1,1 @@
+"""Gathers the rows of each bag and pools them."""

@@ -1,0 +1,1 @@
+"""The dot product of each position's row with its bag's cotangent."""

@@ -1,0 +1,1 @@
+"""Quantises keys into the slots of a cache."""

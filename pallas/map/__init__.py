@@ -1,0 +1,1 @@
+"""Applies an elementwise function."""

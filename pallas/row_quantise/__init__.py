@@ -1,0 +1,1 @@
+"""Quantises each row by its own range."""

@@ -1,0 +1,1 @@
+"""Whether a predicate holds for any pair of elements, with early exit."""
