@@ -103,7 +103,7 @@ def _devices(mesh: Any, axes: tuple[str, ...]) -> int:
 @functools.partial(jax.jit, static_argnames=("mesh", "options", "request"))
 def _pool(weight: Any, *lists: Any, mesh: Any, options: checks.Options, request: Request) -> Any:
     def pool(table: jax.Array, *lists: Any) -> jax.Array:
-        bags = Bags.of(*lists, include_last_offset=options.include_last_offset)
+        bags = Bags.of(*lists, include_last_offset=options.include_last_offset, request=request)
         local, local_options = shards.localise(bags, table.shape[0], options)
         y, _ = differentiable.pool(table, local, local_options, request, False)
         return shards.spoil_bad_bags(y, bags, weight.shape[0], options.mode)

@@ -202,7 +202,7 @@ def _pool(weight: Any, indices: Any, *lists: Any, options: Options, request: Req
     def pool(table: Any, *lists: Any) -> jax.Array:
         return differentiable.pool(
             table,
-            Bags.of(*lists, include_last_offset=options.include_last_offset),
+            Bags.of(*lists, include_last_offset=options.include_last_offset, request=request),
             options,
             request,
             False,
@@ -219,7 +219,7 @@ def _pool_with_aux(
     is_max = options.mode == "max"
 
     def pool(table: Any, *lists: Any) -> EmbeddingBagResult:
-        bags = Bags.of(*lists, include_last_offset=options.include_last_offset)
+        bags = Bags.of(*lists, include_last_offset=options.include_last_offset, request=request)
         y, winners = differentiable.pool(table, bags, options, request, is_max)
         sizes = jnp.pad(bags.sizes(options.padding_idx), (0, int(options.include_last_offset)))
         rows = jnp.zeros(0, jnp.int32)
@@ -241,7 +241,7 @@ def _sparse_grad(
     cotangent: Any, weight: Any, *lists: Any, options: Options, request: Request
 ) -> Any:
     def gradient(cotangent: Any, table: Any, *lists: Any) -> Any:
-        bags = Bags.of(*lists, include_last_offset=options.include_last_offset)
+        bags = Bags.of(*lists, include_last_offset=options.include_last_offset, request=request)
         return differentiable.sparse_gradient(cotangent, table, bags, options, request)
 
     specs = PartitionSpec(), PartitionSpec(None, meshes.spec_of(weight)[1])

@@ -6,7 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_ascend_ops.bag.bounds import BOUNDS
 from jax_ascend_ops.core import floats
+from jax_ascend_ops.core.dispatch import compute
+from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.core.indexing import int32, iota, narrow, take
 from jax_ascend_ops.core.inputs import is_empty
 
@@ -29,14 +32,17 @@ class Bags(NamedTuple):
     scales: Any
 
     @classmethod
-    def of(cls, indices: Any, offsets: Any, scales: Any, *, include_last_offset: bool) -> "Bags":
+    def of(
+        cls, indices: Any, offsets: Any, scales: Any, *, include_last_offset: bool, request: Request
+    ) -> "Bags":
         """From the public functions' arguments."""
         if indices.ndim == 2:
             return cls(narrow(indices), None, scales)
-        end = int32(indices.shape[0])
-        bounds = narrow(offsets) if include_last_offset else jnp.append(narrow(offsets), end)
-        # Traced offsets were never checked; this keeps every read inside the indices.
-        return cls(narrow(indices), lax.cummax(jnp.clip(bounds, 0, end)), scales)
+        operands = narrow(offsets), int32(indices.shape[0])
+        bounds = compute(
+            BOUNDS, request.passed_to(BOUNDS), *operands, append_end=not include_last_offset
+        )
+        return cls(narrow(indices), bounds, scales)
 
     @property
     def count(self) -> Any:

@@ -14,6 +14,7 @@ from jax_ascend_ops.bag.gradients import DENSE_GRADIENT, SPARSE_GRADIENT
 from jax_ascend_ops.bag.row_wise import SCALES_GRADIENT
 from jax_ascend_ops.core import meshes
 from jax_ascend_ops.core.dispatch import compute
+from jax_ascend_ops.core.implementations import XLA
 from jax_ascend_ops.core.operator import Operator, Request
 
 
@@ -71,10 +72,8 @@ def _forward_and_residuals(
 
 
 def _gradient(operator: Operator, forward: Request, *operands: Any, **attributes: Any) -> Any:
-    """Uses the forward pass's implementation if the gradient has it, else the automatic choice."""
-    request, named = forward, forward.implementation
-    if named is not None and named.is_kernel:  # whose knobs are for the forward kernel alone
-        request = Request(named.name if operator.has(named) else None)
+    # The XLA gradients take the forward pass's knobs, with which tests choose their strategy.
+    request = forward if forward.implementation is XLA else forward.passed_to(operator)
     return compute(operator, request, *operands, **attributes)
 
 

@@ -101,6 +101,14 @@ class Request(NamedTuple):
             )
         return cls(implementation)
 
+    def passed_to(self, step: Operator) -> "Request":
+        """The request for a step or gradient of the operator that this one was made for.
+
+        A kernel that the step lacks leaves it to the automatic choice. Knobs stay behind.
+        """
+        named = self.implementation
+        return Request(self.name if named is None or step.has(named) else None)
+
     @property
     def implementation(self) -> Implementation | None:
         """The one that is named, or None for the automatic choice."""

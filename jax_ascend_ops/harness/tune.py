@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jax_ascend_ops.bag.bounds import BOUNDS
 from jax_ascend_ops.core import tuning
 from jax_ascend_ops.core.choice import choose
 from jax_ascend_ops.core.device import Device, local_device
@@ -65,7 +66,7 @@ def winner(seconds: Mapping[str, float], usual: str) -> str:
 
 def calls_in(workload: Workload, arrays: Sequence[Any]) -> Iterator[Call]:
     for equation in equations_of(workload.program(None).trace(*arrays).jaxpr.jaxpr):
-        if equation.primitive is operator_p:
+        if equation.primitive is operator_p and equation.params["call"].operator is not BOUNDS:
             yield equation.params["call"]
 
 

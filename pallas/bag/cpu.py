@@ -5,6 +5,7 @@ on the number of threads. The first stage pools the later segments of long bags,
 block of positions it starts. The second pools each bag's first segment, and merges the others in.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,30 +46,30 @@ def pool_bags(
     tiles, segment, positions = tiling.tiles, tiling.segment, indices.size
     bags = indices.shape[0] if bounds is None else bounds.shape[0] - 1
     zeros = np.zeros(tiles.lanes, np.float64 if table.dtype == np.float64 else np.float32)
-    has_long_bags = indices.shape[-1] > segment
+    has_segments, short = indices.shape[-1] > segment, min(tiling.settle_rows, segment)
 
     def prefetch(operand_refs: Any, position: jax.Array, tile: Any) -> None:
         table_ref, indices_ref, _, _ = operand_refs
         index = indices_ref[loops.clamp(position, positions)]
         rows.prefetch(tiles, table_ref, loops.clamp(index, len(table)), tile)
 
-    def pool_segment(operand_refs: Any, start: Any, stop: Any, tile: Any, state: Any) -> Any:
+    def add_row(operand_refs: Any, tile: Any, position: jax.Array, state: Any) -> Any:
         table_ref, indices_ref, _, scales_ref = operand_refs
+        prefetch(operand_refs, position + tiling.prefetch_rows, tile)
+        index = indices_ref[position]
+        row = rows.load(tiles, table_ref, loops.clamp(index, len(table)), tile)
+        return pooling.add(
+            state,
+            row.astype(zeros.dtype),
+            index=index,
+            position=position,
+            scale=None if scales_ref is None else scales_ref[position].astype(zeros.dtype),
+            in_bag=True,
+        )
 
-        def add_row(position: jax.Array, state: Any) -> Any:
-            prefetch(operand_refs, position + tiling.prefetch_rows, tile)
-            index = indices_ref[position]
-            row = rows.load(tiles, table_ref, loops.clamp(index, len(table)), tile)
-            return pooling.add(
-                state,
-                row.astype(zeros.dtype),
-                index=index,
-                position=position,
-                scale=None if scales_ref is None else scales_ref[position].astype(zeros.dtype),
-                in_bag=True,
-            )
-
-        return loops.fold_in_runs(start, stop, add_row, pooling.settle, tiling.settle_rows, state)
+    def pool_segment(operand_refs: Any, start: Any, stop: Any, tile: Any, state: Any) -> Any:
+        add = functools.partial(add_row, operand_refs, tile)
+        return loops.fold_in_runs(start, stop, add, pooling.settle, tiling.settle_rows, state)
 
     def pool_later_segment(block: jax.Array, operand_refs: Any, _: Any, state_refs: Any) -> None:
         # Only the bag that holds this block's first position can have a later segment start in it.
@@ -89,7 +90,7 @@ def pool_bags(
                     state = pool_segment(operand_refs, start, stop, tile, state)
                     jax.tree.map(lambda ref, x: ref.set(x, (block, tile)), state_refs, state)
 
-    def pool_bag(operand_refs: Any, state_refs: Any, start: Any, stop: Any, tile: Any) -> Any:
+    def pool_long_bag(operand_refs: Any, state_refs: Any, start: Any, stop: Any, tile: Any) -> Any:
         def add_segment(number: jax.Array, state: Any) -> Any:
             offset, end = loops.span(number, segment, stop - start)
 
@@ -104,7 +105,7 @@ def pool_bags(
             return lax.cond(pooling.is_empty(state), pool, merge)
 
         empty = pooling.start(jnp.zeros_like(zeros))
-        if not has_long_bags:
+        if not has_segments:
             return pool_segment(operand_refs, start, stop, tile, empty)
         return loops.fold(0, loops.count_of(stop - start, segment), add_segment, empty)
 
@@ -118,15 +119,30 @@ def pool_bags(
         def _(bag: jax.Array) -> None:
             start, stop = bounds.start(bag), bounds.start(bag + 1)
 
-            @loops.each(0, tiles.count)
-            def _(tile: jax.Array) -> None:
-                state = pool_bag(operand_refs, state_refs, start, stop, tile)
+            def store(tile: jax.Array, state: Any) -> None:
                 for out_ref, result in zip(out_refs, pooling.finish(state), strict=True):
                     rows.store(tiles, out_ref, bag, tile, result)
 
+            # A short bag has a loop of its own, in which the whole state stays in registers.
+            def pool_short(tile: jax.Array) -> None:
+                add = functools.partial(add_row, operand_refs, tile)
+                store(tile, loops.fold(start, stop, add, pooling.start(jnp.zeros_like(zeros))))
+
+            def pool_long(tile: jax.Array) -> None:
+                store(tile, pool_long_bag(operand_refs, state_refs, start, stop, tile))
+
+            @loops.each(0, tiles.count)
+            def _(tile: jax.Array) -> None:
+                if indices.shape[-1] <= short:
+                    pool_short(tile)
+                elif bounds.ref is None:
+                    pool_long(tile)
+                else:
+                    lax.cond(stop - start <= short, pool_short, pool_long, tile)
+
     stages = [Stage(pool_block, range(ceil_div(bags, tiling.bags_per_block)))]
     segment_states = None
-    if has_long_bags:
+    if has_segments:
         blocks = ceil_div(positions, segment)
         stages.insert(0, Stage(pool_later_segment, range(1, blocks)))
         segment_states = jax.tree.map(

@@ -16,7 +16,10 @@ _RARE_LANES = 8  # the general form is long and seldom runs, so it is compiled f
 
 
 def map_tiles(function: Pointwise, dtype: Any, tiling: CpuMapTiling, x: jax.Array) -> jax.Array:
-    """`function` of each element of `x`, as a flat array of `dtype`."""
+    """`function` of each element of `x`, as a flat array of `dtype`.
+
+    Its products and sums may be fused, as they are by XLA.
+    """
     blocks, tile, shortcut = x.size // tiling.block, tiling.tile, function.shortcut
 
     def body(block: jax.Array, x_ref: Any, y_ref: Any) -> None:
@@ -47,4 +50,5 @@ def map_tiles(function: Pointwise, dtype: Any, tiling: CpuMapTiling, x: jax.Arra
         threads=tiling.threads,
         inputs=[View.flat(x)],
         outputs=[jax.ShapeDtypeStruct((x.size,), dtype)],
+        contracts=True,
     )[0]

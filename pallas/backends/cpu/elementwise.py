@@ -1,6 +1,6 @@
 """Elementwise primitives, with XLA's meaning wherever LLVM leaves a case undefined.
 
-No instruction carries a fast-math flag, so each float operation is rounded by itself.
+Each float operation is rounded by itself, unless the kernel allows fused multiply-adds.
 """
 
 import functools
@@ -99,7 +99,9 @@ def _arithmetic(opcode: str) -> Rule:
     def rule(b: Builder, x: Value, y: Value, **params: Any) -> Value:
         if params.get("out_dtype") is not None:
             raise Declined(f"the CPU compiler has no {opcode} with an out_dtype")
-        return b.binary(f"f{opcode}" if is_float(x.dtype) else opcode, x, y)
+        if not is_float(x.dtype):
+            return b.binary(opcode, x, y)
+        return b.binary(f"f{opcode} contract" if b.contracts else f"f{opcode}", x, y)
 
     return _in_float32(rule)
 

@@ -80,14 +80,17 @@ class Builder:
     Attributes:
         globals: The declarations and constants that the function needs, in order of first use.
         stack_bytes: What `allocate` has reserved so far.
+        contracts: Whether a float product may be fused with the sum that follows it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, contracts: bool = False) -> None:
+        self.contracts = contracts
         self.globals: dict[str, None] = {}
         self.stack_bytes = 0
         self._numbers = itertools.count()
         self._allocations: list[str] = []
         self._lines: list[str] = []
+        self._splatted: dict[str, Value] = {}  # the scalar in every lane of a register
         self._block = "entry"
 
     def text(self) -> str:
@@ -115,6 +118,8 @@ class Builder:
         return self.value(dtype, x.lanes, f"{opcode} {x} to {type_of(dtype, x.lanes)}")
 
     def select(self, condition: Value, if_true: Value, if_false: Value) -> Value:
+        # One condition for all lanes becomes a branch, which is cheaper than blending registers.
+        condition = self._splatted.get(condition.name, condition)
         instruction = f"select {condition}, {if_true}, {if_false}"
         return self.value(if_true.dtype, if_true.lanes, instruction)
 
@@ -159,7 +164,10 @@ class Builder:
         if lanes.size == 1 and second is None:
             return self.value(x.dtype, 1, f"extractelement {first_vector}, i32 {lanes[0]}")
         pair = f"{first_vector}, {first_vector if second is None else self._as_vector(second)}"
-        return self.value(x.dtype, lanes.size, f"shufflevector {pair}, {self.constant(lanes)}")
+        result = self.value(x.dtype, lanes.size, f"shufflevector {pair}, {self.constant(lanes)}")
+        if x.lanes == 1 and second is None:
+            self._splatted[result.name] = x
+        return result
 
     def concatenate(self, parts: Sequence[Value]) -> Value:
         if len(parts) == 1:

@@ -71,6 +71,7 @@ def launch(
     in_place: Sequence[Any] = (),
     outputs: Sequence[Any] = (),
     scratch: Sequence[Any] = (),
+    contracts: bool = False,
 ) -> list[Any]:
     """Runs a kernel. Each body gets Refs for `(*inputs, *in_place, *outputs, *scratch)`.
 
@@ -83,6 +84,7 @@ def launch(
         in_place: Arrays or `View`s to update.
         outputs: The `ShapeDtypeStruct`s of results. They start out undefined.
         scratch: Likewise, for memory that the blocks share and that is not returned.
+        contracts: Allow fused multiply-adds, for a result that has an error bound and is not exact.
 
     Returns:
         `[*in_place, *outputs]`, as arrays.
@@ -102,7 +104,7 @@ def launch(
     operands = [x.array if isinstance(x, View) else x for x in read + updated]
     results = kernel_p.bind(
         *operands,
-        program=assemble(name, traced, buffers, threads=threads, checked=settings.checked),
+        program=assemble(name, traced, buffers, threads=threads, contracts=contracts, checked=settings.checked),
         result_types=tuple(map(_type, operands[len(read) :] + fresh)),
         aliases=tuple((len(read) + n, n) for n in range(len(updated))),
     )

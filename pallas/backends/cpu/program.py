@@ -10,7 +10,7 @@ from jax_ascend_ops.pallas.backends.cpu.lowering import Lowering
 from jax_ascend_ops.pallas.backends.cpu.memory import Window
 
 # The allocator takes buffers this large straight from the system, so each of their pages faults.
-HUGE_PAGE_BUFFER_BYTES = 2**25
+HUGE_PAGE_BUFFER_BYTES = int(__import__('os').environ.get('HP',2**25))
 
 # XLA's threads flush float subnormals. Unless LLVM is told so, it turns tests of a float's bits
 # into float comparisons, which would then take subnormals for zero.
@@ -50,6 +50,7 @@ def assemble(
     buffers: Sequence[Buffer],
     *,
     threads: int,
+    contracts: bool,
     checked: bool,
 ) -> Program:
     """Raises `Declined` if a body needs what the compiler lacks."""
@@ -59,7 +60,8 @@ def assemble(
         if id(jaxpr) not in body_numbers:
             number = body_numbers[id(jaxpr)] = len(body_numbers)
             is_last_stage = all(each.jaxpr is not jaxpr for each in stages[:-1])
-            builder = _lower_body(Lowering(Builder(), checked, is_last_stage), jaxpr, name, buffers)
+            lowering = Lowering(Builder(contracts=contracts), checked, is_last_stage)
+            builder = _lower_body(lowering, jaxpr, name, buffers)
             needed |= builder.globals
             functions.append(
                 f"define internal i8* @body{number}(i32 %block, i64 %frame, i64 %job) "

@@ -1,0 +1,1 @@
+"""Turns offsets of any value into the bounds of bags."""
