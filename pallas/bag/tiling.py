@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jax_ascend_ops.pallas.backends.cpu.tiling import ColumnTiles, CpuTiling, threads_for
+from jax_ascend_ops.pallas.backends.cpu.tiling import ColumnTiles, CpuTiling, blocks_for, threads_for
 from jax_ascend_ops.pallas.bag_tiling import require_work
 from jax_ascend_ops.pallas.tiling import ceil_div
 
@@ -15,7 +15,6 @@ CPU_SWEEP = (
 
 # A random row costs at least as much as streaming this many bytes.
 _LEAST_ROW_COST = 256
-_BLOCK_COST = 2**20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -41,7 +40,8 @@ def row_cost(width: int, dtype: np.dtype) -> int:
 
 
 def prefetch_distance(tiles: ColumnTiles, dtype: np.dtype) -> int:
-    return min(max(8192 // (tiles.columns * dtype.itemsize), 8), 64)
+    """About 4 KiB in flight, in rows."""
+    return min(max(4096 // (tiles.columns * dtype.itemsize), 10), 48)
 
 
 def register_columns(dtype: np.dtype) -> int:
@@ -58,19 +58,17 @@ def cpu_bag(
     columns: int | None = None,
     bags_per_block: int | None = None,
     prefetch_rows: int | None = None,
-    settle_rows: int = 64,
+    settle_rows: int = 128,
     segment: int = 4096,
     threads: int | None = None,
 ) -> CpuBagTiling:
     require_work(table_shape, positions, bags)
     tiles = ColumnTiles.of(table_shape[1], columns or register_columns(dtype))
     cost = (positions + bags) * row_cost(table_shape[1], dtype)
-    threads = threads or threads_for(cost)
-    blocks = 1 if threads == 1 else max(cost // _BLOCK_COST, 8)
     return CpuBagTiling(
-        threads=threads,
+        threads=threads or threads_for(cost),
         tiles=tiles,
-        bags_per_block=bags_per_block or ceil_div(bags, blocks),
+        bags_per_block=bags_per_block or ceil_div(bags, blocks_for(cost)),
         prefetch_rows=prefetch_rows or prefetch_distance(tiles, dtype),
         settle_rows=settle_rows,
         segment=segment,

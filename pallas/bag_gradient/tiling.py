@@ -7,6 +7,7 @@ import numpy as np
 from jax_ascend_ops.pallas.backends.cpu.tiling import (
     ColumnTiles,
     CpuTiling,
+    blocks_for,
     items_per_block,
     threads_for,
 )
@@ -58,10 +59,9 @@ def cpu_gradient(
     row_bits = table_rows.bit_length()  # V itself is a key, for positions that send nothing
     passes = ceil_div(row_bits, digit_bits or min(max(positions.bit_length(), 4), _MOST_DIGIT_BITS))
     cost = positions * row_cost(width, dtype) + result_rows * width * dtype.itemsize
-    threads = threads or threads_for(cost)
-    least_rows = ceil_div(result_rows, threads)
+    least_rows = ceil_div(result_rows, blocks_for(cost))
     return CpuGradientTiling(
-        threads=threads,
+        threads=threads or threads_for(cost),
         tiles=ColumnTiles.of(width, columns or register_columns(dtype)),
         passes=passes,
         digit_bits=ceil_div(row_bits, passes),

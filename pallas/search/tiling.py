@@ -4,13 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from jax_ascend_ops.pallas.backends.cpu.tiling import CpuTiling, power_of_two_within, threads_for
-from jax_ascend_ops.pallas.tiling import require_elements
+from jax_ascend_ops.pallas.backends.cpu.tiling import CpuTiling, blocks_for, power_of_two_within, threads_for
+from jax_ascend_ops.pallas.tiling import ceil_div, require_elements
 
 CPU_SWEEP = ({"tile": 16}, {"tile": 128}, {"block": 2**14}, {"block": 2**18})
 
-_TILE_BYTES = 128
-_BLOCK_BYTES = 2**18
+_TILE = 64
+_BLOCK_BYTES = 2**18  # at the most, as a block that has begun is not stopped by another's hit
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -30,8 +30,9 @@ def cpu_search(
     threads: int | None = None,
 ) -> CpuSearchTiling:
     require_elements(size, "elements")
+    cost = 2 * size * dtype.itemsize
     return CpuSearchTiling(
-        threads=threads or threads_for(2 * size * dtype.itemsize),
-        block=block or _BLOCK_BYTES // dtype.itemsize,
-        tile=power_of_two_within(min(tile or _TILE_BYTES // dtype.itemsize, size)),
+        threads=threads or threads_for(cost),
+        block=block or min(ceil_div(size, blocks_for(cost)), _BLOCK_BYTES // dtype.itemsize),
+        tile=power_of_two_within(min(tile or _TILE, size)),
     )

@@ -129,4 +129,4 @@ def prefetch(b: Builder, window: Window, *, is_line_aligned: bool) -> None:
     for offset in [*range(0, last + 1, CACHE_LINE_BYTES), *([] if is_line_aligned else [last])]:
         line = _advance(b, window.pointer, integer(offset))
         # The constants ask for a read of data, into every level of the cache.
-        b.do(f"call void @llvm.prefetch.p0i8(i8* {line}, i32 0, i32 {__import__('os').environ.get('LOC',3)}, i32 1)")
+        b.do(f"call void @llvm.prefetch.p0i8(i8* {line}, i32 0, i32 3, i32 1)")

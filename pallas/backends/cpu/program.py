@@ -10,7 +10,7 @@ from jax_ascend_ops.pallas.backends.cpu.lowering import Lowering
 from jax_ascend_ops.pallas.backends.cpu.memory import Window
 
 # The allocator takes buffers this large straight from the system, so each of their pages faults.
-HUGE_PAGE_BUFFER_BYTES = int(__import__('os').environ.get('HP',2**25))
+HUGE_PAGE_BUFFER_BYTES = 2**25
 
 # XLA's threads flush float subnormals. Unless LLVM is told so, it turns tests of a float's bits
 # into float comparisons, which would then take subnormals for zero.

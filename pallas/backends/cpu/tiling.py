@@ -1,11 +1,13 @@
 """What the tilings of all CPU kernels share."""
 
 import dataclasses
+import math
 
 from jax_ascend_ops.pallas.tiling import Tiling, ceil_div, round_up
 
-# Waking a thread takes about as long as streaming this many bytes through one.
-_BYTES_PER_THREAD = 2**19
+# Costs are in bytes: the work takes one thread as long as streaming so many through it.
+_WAKE_COST = 2**16  # what waking one thread of the pool costs the caller
+_BLOCK_COST = 2**21
 HUGE_PAGE_BYTES = 2**21
 
 
@@ -26,9 +28,15 @@ class CpuTiling(Tiling):
         return self.copies or self.slower
 
 
-def threads_for(cost_in_bytes: int) -> int:
-    """For work that takes as long as streaming so many bytes."""
-    return max(cost_in_bytes // _BYTES_PER_THREAD, 1)
+def threads_for(cost: int) -> int:
+    """The count that minimises the time to wake them plus each one's part of the work."""
+    return max(math.isqrt(cost // _WAKE_COST), 1)
+
+
+def blocks_for(cost: int) -> int:
+    """Enough blocks that threads finish together, even if one starts late."""
+    threads = threads_for(cost)
+    return 1 if threads == 1 else max(cost // _BLOCK_COST, 4 * threads)
 
 
 def power_of_two_within(limit: int) -> int:
