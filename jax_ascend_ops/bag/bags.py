@@ -9,9 +9,9 @@ from jax import lax
 from jax_ascend_ops.bag.bounds import BOUNDS
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.dispatch import compute
-from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.core.indexing import int32, iota, narrow, take
 from jax_ascend_ops.core.inputs import is_empty
+from jax_ascend_ops.core.operator import Request
 
 MAX_POSITIONS = 2**30  # a position and one more bit must fit an int32
 NO_POSITION = 2**31 - 1

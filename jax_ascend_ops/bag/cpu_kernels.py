@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ascend_ops.bag.bags import pooled_dtype
+from jax_ascend_ops.bag.bags import Bags, pooled_dtype, take_rows
 from jax_ascend_ops.bag.tiles import RowPooling, gradient_term
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.operator import Backend
@@ -18,7 +18,24 @@ from jax_ascend_ops.pallas.bag_weights_gradient import tiling as dot_tiling
 from jax_ascend_ops.pallas.bag_weights_gradient.cpu import dot_rows
 
 
-def forward(
+def _plan_forward(
+    device: Device,
+    table: Any,
+    *operands: Any,
+    mode: str,
+    padding_idx: int | None,
+    find_winners: bool,
+    scale_grad_by_freq: bool,
+    partial: bool = False,
+    **knobs: Any,
+) -> bag_tiling.CpuBagTiling:
+    bags = Bags(*operands)
+    return bag_tiling.cpu_bag(
+        table.shape, table.dtype, bags.indices.size, bags.count, is_max=mode == "max", **knobs
+    )
+
+
+def _forward(
     tiling: bag_tiling.CpuBagTiling,
     table: jax.Array,
     *operands: Any,
@@ -30,6 +47,8 @@ def forward(
 ) -> tuple[jax.Array, jax.Array | None]:
     pooling = RowPooling(mode, table.shape[0], padding_idx, find_winners, partial)
     dtypes = [pooled_dtype(table.dtype, mode, partial)] + [jnp.int32] * find_winners
+    if tiling.gathered:
+        table = take_rows(table, Bags(*operands).indices.reshape(-1))
     y, *winners = pool_bags(pooling, dtypes, tiling, table, *operands)
     return y, winners[0] if find_winners else None
 
@@ -97,6 +116,7 @@ def _weights_gradient(
     return dot_rows(tiling, table, indices, *others, **named).reshape(indices.shape)
 
 
+FORWARD = Backend(_plan_forward, _forward, bag_tiling.CPU_SWEEP)
 DENSE_GRADIENT, SPARSE_GRADIENT = (
     Backend(
         functools.partial(_plan_gradient, is_dense),

@@ -16,7 +16,6 @@ from jax_ascend_ops.core.indexing import int32, iota
 from jax_ascend_ops.core.inputs import is_static
 from jax_ascend_ops.core.operator import Backend, Operator
 from jax_ascend_ops.pallas import bag_tiling
-from jax_ascend_ops.pallas.bag import tiling as cpu_tiling
 from jax_ascend_ops.pallas.gpu import bag as gpu_bag
 from jax_ascend_ops.pallas.tpu import bag as tpu_bag
 
@@ -108,11 +107,7 @@ EMBEDDING_BAG = Operator(
     reference=reference.pool,
     xla=Backend(xla.plan, xla.pool, xla.SWEEP),
     kernels={
-        "cpu": Backend(
-            functools.partial(_plan_kernel, cpu_tiling.cpu_bag),
-            cpu_kernels.forward,
-            cpu_tiling.CPU_SWEEP,
-        ),
+        "cpu": cpu_kernels.FORWARD,
         "cuda": Backend(
             functools.partial(_plan_kernel, bag_tiling.gpu_bag),
             functools.partial(_run_kernel, gpu_bag.pool_bags),

@@ -35,7 +35,7 @@ def pool_bags(
     """Pools `table[indices[bounds[b] : bounds[b + 1]]]` for each bag b.
 
     Args:
-        table: [V, D].
+        table: [V, D]; or [N, D], the row of each position, if the tiling says `gathered`.
         indices: int32 [N], or [B, L] with one bag in each row; of any value.
         bounds: int32 [B + 1], not decreasing and within [0, N]; None for 2-D indices.
         scales: Floats of the shape of `indices`, or None.
@@ -50,17 +50,18 @@ def pool_bags(
 
     def prefetch(operand_refs: Any, position: jax.Array, tile: Any) -> None:
         table_ref, indices_ref, _, _ = operand_refs
-        index = indices_ref[loops.clamp(position, positions)]
-        rows.prefetch(tiles, table_ref, loops.clamp(index, len(table)), tile)
+        if not tiling.gathered:
+            index = indices_ref[loops.clamp(position, positions)]
+            rows.prefetch(tiles, table_ref, loops.clamp(index, len(table)), tile)
 
     def add_row(operand_refs: Any, tile: Any, position: jax.Array, state: Any) -> Any:
         table_ref, indices_ref, _, scales_ref = operand_refs
         prefetch(operand_refs, position + tiling.prefetch_rows, tile)
         index = indices_ref[position]
-        row = rows.load(tiles, table_ref, loops.clamp(index, len(table)), tile)
+        row = position if tiling.gathered else loops.clamp(index, len(table))
         return pooling.add(
             state,
-            row.astype(zeros.dtype),
+            rows.load(tiles, table_ref, row, tile).astype(zeros.dtype),
             index=index,
             position=position,
             scale=None if scales_ref is None else scales_ref[position].astype(zeros.dtype),

@@ -4,7 +4,12 @@ import dataclasses
 
 import numpy as np
 
-from jax_ascend_ops.pallas.backends.cpu.tiling import ColumnTiles, CpuTiling, blocks_for, threads_for
+from jax_ascend_ops.pallas.backends.cpu.tiling import (
+    ColumnTiles,
+    CpuTiling,
+    blocks_for,
+    threads_for,
+)
 from jax_ascend_ops.pallas.bag_tiling import require_work
 from jax_ascend_ops.pallas.tiling import ceil_div
 
@@ -15,6 +20,8 @@ CPU_SWEEP = (
 
 # A random row costs at least as much as streaming this many bytes.
 _LEAST_ROW_COST = 256
+_GATHERED_COST = 2**17
+_ROWS_PER_GATHERED_ROW = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -25,6 +32,8 @@ class CpuBagTiling(CpuTiling):
         prefetch_rows: How far ahead of its use a row is requested.
         settle_rows: Rows that are added one after the other, between compensations of a sum.
         segment: A longer bag is cut into segments of this many positions, which threads share.
+        gathered: Whether XLA gathers the few rows first. It can then compute just those rows of a
+            table such as `weight.astype(...)`, which the kernel would need stored whole.
     """
 
     tiles: ColumnTiles
@@ -32,6 +41,7 @@ class CpuBagTiling(CpuTiling):
     prefetch_rows: int
     settle_rows: int
     segment: int
+    gathered: bool
 
 
 def row_cost(width: int, dtype: np.dtype) -> int:
@@ -55,6 +65,7 @@ def cpu_bag(
     positions: int,
     bags: int,
     *,
+    is_max: bool,
     columns: int | None = None,
     bags_per_block: int | None = None,
     prefetch_rows: int | None = None,
@@ -63,8 +74,10 @@ def cpu_bag(
     threads: int | None = None,
 ) -> CpuBagTiling:
     require_work(table_shape, positions, bags)
-    tiles = ColumnTiles.of(table_shape[1], columns or register_columns(dtype))
+    # A maximum keeps a sort key beside each value.
+    tiles = ColumnTiles.of(table_shape[1], columns or register_columns(dtype) // (1 + is_max))
     cost = (positions + bags) * row_cost(table_shape[1], dtype)
+    is_few = positions * row_cost(table_shape[1], dtype) <= _GATHERED_COST
     return CpuBagTiling(
         threads=threads or threads_for(cost),
         tiles=tiles,
@@ -72,4 +85,5 @@ def cpu_bag(
         prefetch_rows=prefetch_rows or prefetch_distance(tiles, dtype),
         settle_rows=settle_rows,
         segment=segment,
+        gathered=is_few and table_shape[0] >= _ROWS_PER_GATHERED_ROW * positions,
     )

@@ -17,6 +17,7 @@ CPU_SWEEP = ({"tile": 16}, {"tile": 64}, {"block": 2**16})
 
 _ELEMENT_COST = 8  # in bytes streamed
 _WHOLE_LINES = 64  # elements
+_LOOKUP_FROM = 2**19  # elements, from which filling the table pays
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -24,10 +25,15 @@ class CpuMapTiling(CpuTiling):
     """The flat array in blocks of `block` elements, computed `tile` at a time.
 
     The last block also takes what is left over.
+
+    Attributes:
+        by_lookup: Whether the function is computed once for every 16-bit value, and the elements
+            are then looked up. The results are the same.
     """
 
     block: int
     tile: int
+    by_lookup: bool
 
 
 def cpu_map(
@@ -36,6 +42,7 @@ def cpu_map(
     *,
     block: int | None = None,
     tile: int = 32,
+    by_lookup: bool | None = None,
     threads: int | None = None,
 ) -> CpuMapTiling:
     require_32_bit(dtype)
@@ -47,4 +54,6 @@ def cpu_map(
         threads=threads or threads_for(cost),
         block=block,
         tile=power_of_two_within(min(tile, block)),
+        by_lookup=dtype.itemsize == 2
+        and (size >= _LOOKUP_FROM if by_lookup is None else by_lookup),
     )

@@ -4,12 +4,17 @@ import dataclasses
 
 import numpy as np
 
-from jax_ascend_ops.pallas.backends.cpu.tiling import CpuTiling, blocks_for, power_of_two_within, threads_for
+from jax_ascend_ops.pallas.backends.cpu.tiling import (
+    CpuTiling,
+    blocks_for,
+    power_of_two_within,
+    threads_for,
+)
 from jax_ascend_ops.pallas.tiling import ceil_div, require_elements
 
 CPU_SWEEP = ({"tile": 16}, {"tile": 128}, {"block": 2**14}, {"block": 2**18})
 
-_TILE = 64
+_TILE = 32
 _BLOCK_BYTES = 2**18  # at the most, as a block that has begun is not stopped by another's hit
 
 

@@ -104,7 +104,9 @@ def launch(
     operands = [x.array if isinstance(x, View) else x for x in read + updated]
     results = kernel_p.bind(
         *operands,
-        program=assemble(name, traced, buffers, threads=threads, contracts=contracts, checked=settings.checked),
+        program=assemble(
+            name, traced, buffers, threads=threads, contracts=contracts, checked=settings.checked
+        ),
         result_types=tuple(map(_type, operands[len(read) :] + fresh)),
         aliases=tuple((len(read) + n, n) for n in range(len(updated))),
     )

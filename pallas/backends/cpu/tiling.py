@@ -36,7 +36,7 @@ def threads_for(cost: int) -> int:
 def blocks_for(cost: int) -> int:
     """Enough blocks that threads finish together, even if one starts late."""
     threads = threads_for(cost)
-    return 1 if threads == 1 else max(cost // _BLOCK_COST, 4 * threads)
+    return 1 if threads == 1 else max(cost // _BLOCK_COST, 8 * threads)
 
 
 def power_of_two_within(limit: int) -> int:
