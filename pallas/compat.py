@@ -28,6 +28,15 @@ def gpu_version_obstacle() -> str | None:
     return None
 
 
+def is_computed(array: Any) -> bool:
+    """Whether the tracer `array` is the result of an operation in the function that is being traced.
+
+    This is a hint for speed alone. It reads an attribute that JAX does not promise, and is False
+    where it cannot tell.
+    """
+    return getattr(array, "parent", None) is not None
+
+
 def gpu_interpreter(interpret: bool) -> Any:
     """The `interpret=` argument of a GPU kernel. Races and bounds are always checked."""
     return plgpu.InterpretGPUParams(detect_races=True) if interpret else None

@@ -9,6 +9,7 @@ import pytest
 
 from jax_ascend_ops.harness.check import races_raise
 from jax_ascend_ops.pallas import compat
+from jax_ascend_ops.pallas.backends.cpu import host, launch
 
 jax.config.update("jax_num_cpu_devices", 4)
 # Programs are lowered faster without pytest's deep stack in them.
@@ -17,7 +18,15 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(200_000, 50, 50)
 
 
-def pytest_sessionstart():
+def pytest_addoption(parser):
+    parser.addoption("--cpu-processor", help="build CPU kernels for this one, such as haswell")
+    parser.addoption("--cpu-unchecked", action="store_true", help="build them as users get them")
+
+
+def pytest_sessionstart(session):
+    launch.settings.checked = not session.config.getoption("--cpu-unchecked")
+    if name := session.config.getoption("--cpu-processor"):
+        launch.settings.processor = host.Processor(host.processor().triple, name)
     obstacle = compat.gpu_version_obstacle()
     if obstacle and os.environ.get("JAO_REQUIRE_GPU_KERNELS"):
         raise pytest.UsageError(f"JAO_REQUIRE_GPU_KERNELS is set, but {obstacle}")
@@ -42,9 +51,16 @@ def is_drawn(item, one_in):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Thins out the everyday run and CI, to fit their time. A test's first case always stays."""
+    """Thins out the everyday run and CI, to fit their time.
+
+    A test's first case always stays, and so does every case of a CPU kernel.
+    """
     obstacle, seen = compat.gpu_version_obstacle(), collections.Counter()
     for item in items:
+        if item.get_closest_marker("cpu_kernels"):
+            if jax.default_backend() != "cpu":
+                item.add_marker(pytest.mark.skip(reason="about the CPU"))
+            continue
         is_for_gpu = item.get_closest_marker("gpu_kernels")
         if obstacle and is_for_gpu:
             item.add_marker(pytest.mark.skip(reason=obstacle))

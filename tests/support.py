@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 from jax_ascend_ops.core.operator import Request
-from jax_ascend_ops.harness.check import local_kernels
+from jax_ascend_ops.harness.check import compiled_implementations
 from jax_ascend_ops.harness.compare import EXACT, compare
 from jax_ascend_ops.pallas import compat
 
@@ -17,13 +17,20 @@ VECTORS = ROOT.parent / "shared" / "vectors"
 
 GPU_OBSTACLE = compat.gpu_version_obstacle()
 needs_gpu_kernels = pytest.mark.gpu_kernels
+cpu_kernels = pytest.mark.cpu_kernels
 on_cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about the CPU")
 
+CPU_KERNEL = pytest.param("pallas_cpu", marks=cpu_kernels)
 GPU_KERNELS = [pytest.param("interpret_gpu", marks=needs_gpu_kernels)]
-GPU_KERNELS += [name for name in local_kernels() if name == "pallas_gpu"]
-TPU_KERNELS = ["interpret_tpu"] + [name for name in local_kernels() if name == "pallas_tpu"]
+GPU_KERNELS += [name for name in compiled_implementations() if name == "pallas_gpu"]
+TPU_KERNELS = ["interpret_tpu"] + [
+    name for name in compiled_implementations() if name == "pallas_tpu"
+]
 KERNELS = GPU_KERNELS + TPU_KERNELS
 EVERY_IMPLEMENTATION = ["reference", "xla", *KERNELS]
+# For the operators that have a CPU kernel.
+EVERY_AND_CPU = [*EVERY_IMPLEMENTATION, CPU_KERNEL]
+XLA_AND_CPU = ["xla", CPU_KERNEL]
 
 
 def tiled(implementation, **knobs):

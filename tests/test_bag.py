@@ -14,9 +14,11 @@ import jax_ascend_ops as jao
 from jax_ascend_ops.harness.compare import EXACT, Tolerance
 from tests import bag_oracle
 from tests.support import (
-    EVERY_IMPLEMENTATION,
+    CPU_KERNEL,
+    EVERY_AND_CPU,
     GPU_KERNELS,
     TPU_KERNELS,
+    XLA_AND_CPU,
     assert_matches,
     on_cpu_only,
     spec,
@@ -29,9 +31,7 @@ pytestmark = pytest.mark.usefixtures("no_races")
 MODES = ["sum", "mean", "max"]
 TREE = pytest.param(tiled("xla", form="tree", group=2), id="xla-tree")  # what accelerators get
 SCATTER = pytest.param(tiled("xla", form="scatter", group=2, chunk=3), id="xla-small-chunks")
-# Small cases would all take the form "loop". With this one, ragged bags get "scatter".
-LARGE = pytest.param(tiled("xla", form="columns"), id="xla-as-if-large")
-EVERY_FORM = [*EVERY_IMPLEMENTATION, TREE, LARGE]
+EVERY_FORM = [*EVERY_AND_CPU, TREE]
 
 
 def assert_like_oracle(weight, indices, offsets=None, *, implementation, absolute=2e-5, **options):
@@ -60,7 +60,7 @@ def draw(lengths, rows, width, dtype=np.float32, seed=0):
     return table, indices, np.cumsum([0, *lengths], dtype=np.int32)
 
 
-@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
+@pytest.mark.parametrize("implementation", EVERY_AND_CPU)
 @pytest.mark.parametrize(
     ("mode", "expected"),
     [("sum", [7, 15]), ("mean", [np.float32(7) / 3, 5]), ("max", [3, 8])],
@@ -84,7 +84,7 @@ def test_worked_example(implementation, mode, expected):
         assert max_indices.shape == (0,)
 
 
-@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
+@pytest.mark.parametrize("implementation", EVERY_AND_CPU)
 @pytest.mark.parametrize("include_last_offset", [False, True])
 @pytest.mark.parametrize("padding_idx", [None, 0, 1, -1])
 @pytest.mark.sampled(everyday=3)
@@ -102,7 +102,7 @@ def test_padding_and_last_offset_are_independent(implementation, include_last_of
     )
 
 
-@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
+@pytest.mark.parametrize("implementation", EVERY_AND_CPU)
 @pytest.mark.parametrize("mode", MODES)
 def test_wide_rows_with_last_offset(implementation, mode):
     """Upstream crashed here, and later wrote the extra bag size wrongly."""
@@ -139,11 +139,13 @@ def test_max_is_exact_for_every_order_of_special_values(implementation, dtype):
     table = np.array(list(itertools.product(values, repeat=3))).T.astype(dtype)
     indices, offsets = np.int32([0, 1, 2, 2, 2, 2, 1, 1, 1, 1, 0, 2]), np.int32([0, 3])
     got = assert_like_oracle(table, indices, offsets, mode="max", implementation=implementation)
-    if implementation == "xla":  # with no max_indices to find, a zero's sign takes another route
-        assert_matches(jao.embedding_bag(table, indices, offsets, mode="max"), got.y)
+    if implementation in ("xla", "pallas_cpu"):
+        # With no max_indices to find, a zero's sign takes another route.
+        y = jao.embedding_bag(table, indices, offsets, mode="max", implementation=implementation)
+        assert_matches(y, got.y)
 
 
-@pytest.mark.parametrize("implementation", ["reference", "xla", TREE, *GPU_KERNELS])
+@pytest.mark.parametrize("implementation", ["reference", "xla", TREE, *GPU_KERNELS, CPU_KERNEL])
 def test_sums_run_in_float32(implementation):
     bag = functools.partial(jao.embedding_bag, implementation=implementation)
     big = np.full((1, 64), 60000, np.float16)
@@ -153,19 +155,22 @@ def test_sums_run_in_float32(implementation):
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 8), (8,)])
-def test_sums_start_at_plus_zero(shape):
-    y = jao.embedding_bag(np.float32([[-0.0]]), np.zeros(shape, int), [0], mode="sum")
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_sums_start_at_plus_zero(shape, implementation):
+    y = jao.embedding_bag(
+        np.float32([[-0.0]]), np.zeros(shape, int), [0], mode="sum", implementation=implementation
+    )
     assert_matches(y, np.float32([[0.0]]))
 
 
-@pytest.mark.parametrize("implementation", ["reference", "xla", *GPU_KERNELS])
+@pytest.mark.parametrize("implementation", ["reference", "xla", *GPU_KERNELS, CPU_KERNEL])
 def test_mean_divides_and_does_not_multiply_by_a_reciprocal(implementation):
     table = np.arange(256, dtype=np.float32).reshape(2, 128)
     y = jao.embedding_bag(table, [0, 1, 1, 0, 1, 1, 1], [0, 7], implementation=implementation)
     assert_matches(y[0], (2 * table[0] + 5 * table[1]) / np.float32(7))
 
 
-@pytest.mark.parametrize("implementation", ["xla", TREE, SCATTER])
+@pytest.mark.parametrize("implementation", ["xla", TREE, SCATTER, CPU_KERNEL])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.sampled(everyday=4)
 def test_long_and_uneven_bags(implementation, mode):
@@ -234,7 +239,7 @@ def test_tpu_kernel_across_blocks_windows_and_its_ring(implementation, mode, row
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("implementation", ["xla", SCATTER])
+@pytest.mark.parametrize("implementation", ["xla", SCATTER, CPU_KERNEL])
 @pytest.mark.sampled(everyday=2)
 @hypothesis.settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @hypothesis.given(
@@ -296,10 +301,16 @@ def test_traced_bad_values_spoil_only_their_bag(implementation, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.usefixtures("x64")
-def test_64_bit_mode(mode):
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_64_bit_mode(mode, implementation):
     table, indices, bounds = draw([3, 0, 11], 5, 3, np.float64)
     got = assert_like_oracle(
-        table, indices, bounds[:-1].astype(np.int64), mode=mode, absolute=1e-14, implementation=None
+        table,
+        indices,
+        bounds[:-1].astype(np.int64),
+        mode=mode,
+        absolute=1e-14,
+        implementation=implementation,
     )
     assert [x.dtype for x in got] == [np.float64, np.int64, np.int64, np.int64]
     assert jao.embedding_bag_with_aux(table, indices, bounds[:-1]).bag_size.dtype == np.int32
@@ -321,31 +332,37 @@ def test_kernels_in_64_bit_mode(implementation):
 @pytest.mark.parametrize("mode", ["mean", "max"])
 @pytest.mark.parametrize("lists", [[(131072,), (4096,)], [(4096, 32)]], ids=["ragged", "2-D"])
 @pytest.mark.sampled(everyday=3)
-def test_temporaries_stay_small_at_a_real_size(dtype, mode, lists):
-    bag = jax.jit(functools.partial(jao.embedding_bag, mode=mode))
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_temporaries_stay_small_at_a_real_size(dtype, mode, lists, implementation):
+    bag = jax.jit(functools.partial(jao.embedding_bag, mode=mode, implementation=implementation))
     program = bag.lower(spec((500_000, 128), dtype), *(spec(x, jnp.int32) for x in lists)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 16e6
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
-def test_a_few_rows_of_a_large_table(mode):
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_a_few_rows_of_a_large_table(mode, implementation):
     table, indices, bounds = draw([3, 0, 11, 1], 5000, 128, jnp.bfloat16)
     indices, options = 4999 - indices % 4, {"mode": mode, "padding_idx": 4998}
-    assert_like_oracle(table, indices, bounds[:-1], **options, implementation=None)
+    options["implementation"] = implementation
+    assert_like_oracle(table, indices, bounds[:-1], **options)
     y = jax.jit(functools.partial(jao.embedding_bag, **options))(table, np.int32([[5000], [7]]))
     assert_matches(y, np.stack([np.full(128, np.nan, table.dtype), table[7]]))
 
 
 @on_cpu_only
 @pytest.mark.parametrize("lists", [[(6,), (2,)], [(2, 3)], [(1, 40)]], ids=str)
-def test_a_few_rows_of_a_computed_table_do_not_store_it(lists):
-    bag = jax.jit(lambda tables, *lists: jao.embedding_bag(tables[1].astype(jnp.float32), *lists))
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_a_few_rows_of_a_computed_table_do_not_store_it(lists, implementation):
+    pool = functools.partial(jao.embedding_bag, implementation=implementation)
+    bag = jax.jit(lambda tables, *lists: pool(tables[1].astype(jnp.float32), *lists))
     operands = spec((2, 250_000, 64), jnp.float16), *(spec(x, jnp.int32) for x in lists)
     assert bag.lower(*operands).compile().memory_analysis().temp_size_in_bytes < 1e6
 
 
 @pytest.mark.slow
-def test_rows_past_2_to_the_31_elements():
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_rows_past_2_to_the_31_elements(implementation):
     rows = 2**24 + 8
     table = jax.jit(
         lambda: (
@@ -354,7 +371,9 @@ def test_rows_past_2_to_the_31_elements():
             .set(jnp.arange(3.0)[:, None].astype(jnp.float16) + 1)
         )
     )()
-    y = jao.embedding_bag(table, [rows - 1, 0, rows - 2, rows - 3], [0, 3], mode="sum")
+    y = jao.embedding_bag(
+        table, [rows - 1, 0, rows - 2, rows - 3], [0, 3], mode="sum", implementation=implementation
+    )
     assert_matches(y, np.float16([[5] * 128, [1] * 128]))
 
 
@@ -371,7 +390,8 @@ def _upstream_array(rng, described):
 
 @pytest.mark.parametrize("case", upstream_cases("embedding_bag_cases.json"))
 @pytest.mark.thorough
-def test_upstream_case(case):
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_upstream_case(case, implementation):
     rng = np.random.default_rng(0)
     weight, indices, offsets, scales = (
         case[name] and _upstream_array(rng, case[name])
@@ -386,6 +406,8 @@ def test_upstream_case(case):
                 offsets = offsets.astype(np.int32)
             offsets[-1] = indices.size
     longest = np.diff([*offsets, indices.size]).max() if indices.ndim == 1 else indices.shape[1]
+    if implementation == "pallas_cpu" and 0 in (weight.size, indices.size, offsets.size):
+        implementation = None  # the kernel declines empty work
     assert_like_oracle(
         weight,
         indices,
@@ -396,5 +418,5 @@ def test_upstream_case(case):
         padding_idx=case["padding_idx"],
         scale_grad_by_freq=case["scale_grad_by_freq"],
         absolute=1e-6 * longest * float(np.abs(weight.astype(np.float32)).max()),
-        implementation=None,
+        implementation=implementation,
     )

@@ -10,7 +10,7 @@ import pytest
 import jax_ascend_ops as jao
 from jax_ascend_ops.harness.compare import Tolerance
 from tests import bag_oracle
-from tests.support import KERNELS, assert_matches, on_cpu_only, spec, tiled
+from tests.support import CPU_KERNEL, KERNELS, assert_matches, on_cpu_only, spec, tiled
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
@@ -20,6 +20,7 @@ FORMS = [
     pytest.param(tiled("xla", chunk=4), id="xla-small-chunks"),
     pytest.param(tiled("xla", form="sort"), id="xla-sort"),
     pytest.param(tiled("xla", form="tree"), id="xla-tree"),
+    CPU_KERNEL,
 ]
 SETTINGS = [
     pytest.param("sum", np.float32, 9, False, id="weighted-sum"),
@@ -97,7 +98,7 @@ def test_worked_example():
     assert d_max.tolist() == [[0, 1], [0, 0], [1, 0], [1, 1], [0, 0]]
 
 
-@pytest.mark.parametrize("implementation", [None, "reference"])
+@pytest.mark.parametrize("implementation", ["xla", "reference", CPU_KERNEL])
 def test_where_pytorch_is_wrong(implementation):
     options = {"mode": "sum", "implementation": implementation}
     ones = np.ones((4, 1), np.float32)

@@ -7,7 +7,7 @@ import pytest
 import jax_ascend_ops as jao
 from jax_ascend_ops.harness.compare import Tolerance
 from tests import bag_oracle
-from tests.support import GPU_KERNELS, KERNELS, assert_matches, tiled
+from tests.support import CPU_KERNEL, GPU_KERNELS, KERNELS, assert_matches, tiled
 from tests.test_bag_gradients import CLOSE, assert_gradients_like_oracle, draw, pull_back
 
 pytestmark = pytest.mark.usefixtures("no_races")
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("no_races")
 MILLION = 2**20
 # Added one after the other in float32, a million tenths are 1% off: 100,000 ULP.
 TENTH, AS_THE_EVEN_CASE = np.float32(0.1), Tolerance(ulps=128)
-FORMS = ["xla", pytest.param(tiled("xla", form="tree"), id="xla-tree")]
+FORMS = ["xla", pytest.param(tiled("xla", form="tree"), id="xla-tree"), CPU_KERNEL]
 
 
 @pytest.mark.parametrize("implementation", FORMS)
@@ -47,10 +47,12 @@ def test_one_row_hit_a_million_times(implementation, sparse):
     assert_matches(gradient, np.float32(expected), AS_THE_EVEN_CASE)
 
 
-@pytest.mark.parametrize("implementation", KERNELS)
+@pytest.mark.parametrize("implementation", [*KERNELS, CPU_KERNEL])
 def test_a_kernel_keeps_what_rounding_loses(implementation):
     table = np.float32([[2**24], [0.25], [np.inf]]).repeat(128, 1)
-    forced = tiled(implementation, rows_in_flight=2)
+    forced = tiled(
+        implementation, **{"settle_rows" if implementation == "pallas_cpu" else "rows_in_flight": 2}
+    )
     indices = [0, 0, *[1] * 16, 2, 1, 1, 1]
     y = jao.embedding_bag(table, indices, [0, 18], mode="sum", implementation=forced)
     assert y[:, 0].tolist() == [2**25 + 4, np.inf]

@@ -14,9 +14,10 @@ import pytest
 import jax_ascend_ops as jao
 from tests import cache_oracle
 from tests.support import (
-    EVERY_IMPLEMENTATION,
+    EVERY_AND_CPU,
     KERNELS,
     VECTORS,
+    XLA_AND_CPU,
     assert_matches,
     on_cpu_only,
     spec,
@@ -26,7 +27,7 @@ from tests.support import (
 pytestmark = pytest.mark.usefixtures("no_races")
 
 
-@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
+@pytest.mark.parametrize("implementation", EVERY_AND_CPU)
 @pytest.mark.parametrize(
     ("round_scale", "codes", "scale"),
     [(True, [0x78, 0xF0], 0x3B800000), (False, [0x7E, 0xF6], 0x3B124925)],
@@ -98,9 +99,10 @@ def assert_like_oracle(x, slots, count, mode, element_format, implementation, **
         (3, "e1m2", jnp.bfloat16, {}),
     ],
 )
-def test_every_magnitude(mode, element_format, dtype, options):
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_every_magnitude(mode, element_format, dtype, options, implementation):
     x, slots = wild_keys(3000, 64, dtype), np.random.default_rng(2).permutation(3200)[:3000] - 100
-    assert_like_oracle(x, slots, 3000, mode, element_format, "xla", **options)
+    assert_like_oracle(x, slots, 3000, mode, element_format, implementation, **options)
 
 
 @pytest.mark.parametrize("implementation", KERNELS)
@@ -148,10 +150,13 @@ def test_a_traced_slot_given_twice_harms_no_other():
         ("HiFloat8", jnp.float8_e4m3fn, 8),
     ],
 )
-def test_typed_caches_and_mode_names(mode, dtype, first_byte):
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_typed_caches_and_mode_names(mode, dtype, first_byte, implementation):
     scale_dtype = np.float32 if mode == "HiFloat8" else jnp.float8_e8m0fnu
     old = np.zeros((1, 2, 1, 34), dtype), np.ones((1, 2, 1, 1), scale_dtype)
-    new = jao.indexer_quant_cache(*old, np.ones((1, 32), np.float16), [1], quant_mode=mode)
+    new = jao.indexer_quant_cache(
+        *old, np.ones((1, 32), np.float16), [1], quant_mode=mode, implementation=implementation
+    )
     assert [(x.shape, x.dtype) for x in new] == [(x.shape, x.dtype) for x in old]
     assert np.asarray(new[0]).view(np.uint8).ravel().tolist() == [0] * 34 + [first_byte] * 32 + [
         0,
@@ -234,13 +239,17 @@ def test_donation(donate):
 
 @on_cpu_only
 @pytest.mark.parametrize("mode", [0, 1, 3])
-def test_a_large_cache_is_not_copied(mode):
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_a_large_cache_is_not_copied(mode, implementation):
     own = jax.eval_shape(lambda: jao.IndexerCache.empty(2**14, 64, 128, quant_mode=mode))
     arrays = [spec((2**14, 64, 1, x.shape[1] + 1), x.dtype) for x in jax.tree.leaves(own)]
 
     def write(own, arrays, *tokens):
         options = {"quant_mode": mode, "element_format": own.element_format}
-        return own.write(*tokens), jao.indexer_quant_cache(*arrays, *tokens, **options)
+        named = {"implementation": implementation}
+        return own.write(*tokens, **named), jao.indexer_quant_cache(
+            *arrays, *tokens, **options, **named
+        )
 
     tokens = spec((64, 128), jnp.bfloat16), spec((64,), jnp.int32)
     program = jax.jit(write, donate_argnums=(0, 1)).lower(own, arrays, *tokens).compile()
@@ -309,8 +318,9 @@ def run_upstream_vector(case, implementation):
 
 @pytest.mark.parametrize("case", upstream_cases("indexer_quant_cache.json"))
 @pytest.mark.thorough
-def test_upstream_vector(case):
-    run_upstream_vector(case, None)
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_upstream_vector(case, implementation):
+    run_upstream_vector(case, implementation)
 
 
 def vectors_for_kernels():

@@ -1,6 +1,8 @@
 """The choice of implementation, `explain`, and several devices."""
 
+import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +12,22 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ascend_ops as jao
+from jax_ascend_ops.core import tuning
+from jax_ascend_ops.core.device import local_device
+from jax_ascend_ops.equality.operator import TENSOR_EQUAL
+from jax_ascend_ops.harness import tune
 from jax_ascend_ops.harness.compare import Tolerance
+from jax_ascend_ops.harness.suite import Workload
 from tests import bag_oracle
-from tests.support import GPU_OBSTACLE, assert_matches, needs_gpu_kernels, on_cpu_only, spec
+from tests.support import (
+    GPU_OBSTACLE,
+    ROOT,
+    assert_matches,
+    cpu_kernels,
+    needs_gpu_kernels,
+    on_cpu_only,
+    spec,
+)
 
 BAG = spec((1000, 128)), spec((16, 4), jnp.int32)
 CLOSE = Tolerance(absolute=1e-5)
@@ -120,18 +135,90 @@ def test_explain_finds_every_call():
 
     explanation = jao.explain(step, *BAG, "sum")
     assert [(call.operator, call.implementation) for call in explanation] == [
-        ("embedding_bag", "xla"),
-        ("embedding_bag_grad", "xla"),
-        ("sin", "xla"),
+        ("embedding_bag", "pallas_cpu"),
+        ("embedding_bag_grad", "pallas_cpu"),
+        ("sin", "pallas_cpu"),
         ("cos", "reference"),
         ("tensor_equal", "interpret_tpu"),
     ]
     assert "embedding_bag(float32[1000, 128], int32[16, 4]" in str(explanation)
-    assert "tiling: form=loop" in str(explanation)
-    assert "not pallas_tpu: it needs platform tpu" in str(explanation)
+    assert "tiling: threads=1, tiles=1 x 128" in str(explanation)
+    assert "not pallas_cpu: it needs platform cpu" in str(
+        jao.explain(step, *BAG, "sum", device="v5e")
+    )
     assert str(jao.explain(jnp.sin, 1.0)) == "no operator calls"
     with pytest.raises(ValueError, match=r"device must be None or one of cpu, t4.*got 'b200'"):
         jao.explain(jnp.sin, 1.0, device="b200")
+
+
+def test_a_kernel_for_a_platform_that_no_implementation_has_is_refused():
+    with pytest.raises(ValueError, match=r"no implementation runs .*\['metal'\]"):
+        dataclasses.replace(TENSOR_EQUAL, kernels={"metal": TENSOR_EQUAL.xla})
+
+
+def test_only_the_table_lists_the_names_of_implementations():
+    names = re.compile(r"[\"'](pallas|interpret)_[cgt]pu[\"']")
+    sources = [*ROOT.glob("jax_ascend_ops/**/*.py"), *ROOT.glob("pallas/**/*.py")]
+    listing = {path.name for path in sources if len(names.findall(path.read_text())) > 1}
+    assert listing == {"implementations.py"}
+
+
+CPU_CALLS = {
+    "bag": (jao.embedding_bag, (BAG[0], spec((64,), jnp.int32), spec((8,), jnp.int32))),
+    "sparse gradient": (jao.embedding_bag_sparse_grad, (spec((16, 128)), *BAG)),
+    "tensor_equal": (jao.tensor_equal, BAG[:1] * 2),
+    "sin": (jao.elewise.sin, BAG[:1]),
+    "dynamic_quant": (jao.elewise.dynamic_quant, BAG[:1]),
+    "write": (
+        functools.partial(jao.indexer_quant_cache, element_format="e4m3"),
+        (spec((2, 4, 1, 32), jnp.uint8), spec((2, 4, 1, 1)), spec((3, 32)), spec((3,), jnp.int32)),
+    ),
+}
+CPU_KERNEL_CALL = "custom_call @jax_ascend_ops_"
+
+
+@cpu_kernels
+@pytest.mark.parametrize("name", CPU_CALLS)
+def test_a_cpu_kernel_is_chosen_but_never_for_an_export_or_for_xla_by_name(name):
+    function, operands = CPU_CALLS[name]
+    assert jao.explain(function, *operands)[0].implementation == "pallas_cpu"
+    assert CPU_KERNEL_CALL in lowered(function, "cpu", *operands)
+    assert "custom_call @jax" not in jax.export.export(jax.jit(function))(*operands).mlir_module()
+    for other in ("xla", "reference"):
+        named = functools.partial(function, implementation=other)
+        assert CPU_KERNEL_CALL not in lowered(named, "cpu", *operands)
+    named = jax.jit(functools.partial(function, implementation="pallas_cpu"))
+    named.lower(*operands)
+    with pytest.raises(jao.UnsupportedError, match="an export cannot hold a CPU kernel"):
+        jax.export.export(named)(*operands)
+
+
+@cpu_kernels
+@pytest.mark.parametrize("name", ["sin", "dynamic_quant", "tensor_equal"])
+def test_a_few_elements_are_left_to_xla(name):
+    function, operands = CPU_CALLS[name]
+    (call,) = jao.explain(function, *[spec((2, 8))] * len(operands))
+    assert call.implementation == "xla"
+    assert "XLA was measured faster" in call.declined["pallas_cpu"]
+
+
+@cpu_kernels
+@pytest.mark.thorough
+def test_the_switch_overrules_compiled_functions_and_tunings():
+    function, operands = CPU_CALLS["bag"]
+    program = jax.jit(function)
+    (call,) = tune.calls_in(Workload("", None, function, None, None, None), operands)
+    with tuning.following([tuning.Entry.of(call, local_device(), "pallas_cpu", {})]):
+        assert CPU_KERNEL_CALL in program.lower(*operands).as_text()
+        jao.use_cpu_kernels(False)
+        try:
+            assert CPU_KERNEL_CALL not in program.lower(*operands).as_text()
+            assert "use_cpu_kernels(False)" in str(jao.explain(function, *operands))
+        finally:
+            jao.use_cpu_kernels(True)
+        assert CPU_KERNEL_CALL in program.lower(*operands).as_text()
+    with pytest.raises(TypeError, match="enabled must be True or False"):
+        jao.use_cpu_kernels("no")
 
 
 def test_with_jit_disabled():

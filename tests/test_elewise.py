@@ -14,10 +14,13 @@ from jax_ascend_ops.elewise._table import ROWS
 from jax_ascend_ops.harness.compare import EXACT, Tolerance, unit_in_last_place
 from tests.elewise_oracle import BF16, CALLS, F16, F32, I32, expected
 from tests.support import (
+    CPU_KERNEL,
     EVERY_IMPLEMENTATION,
     GPU_KERNELS,
     KERNELS,
+    XLA_AND_CPU,
     assert_matches,
+    cpu_kernels,
     needs_gpu_kernels,
     on_cpu_only,
     spec,
@@ -75,6 +78,12 @@ def test_every_dtype(name, implementation):
             ulps = 1  # rounded twice
         tolerance = Tolerance(ulps if dtypes[0] == F32 else min(ulps, 1))
         check(name, *arrays, **options, implementation=implementation, tolerance=tolerance)
+
+
+@cpu_kernels
+@pytest.mark.parametrize("name", ["sin", "cos", "dynamic_quant"])
+def test_every_dtype_on_the_cpu_kernels(name):
+    test_every_dtype(name, "pallas_cpu")
 
 
 @pytest.mark.parametrize("implementation", KERNELS)
@@ -208,7 +217,7 @@ def test_an_empty_offset_means_zero():
     )
 
 
-@pytest.mark.parametrize("implementation", ["xla", *KERNELS])
+@pytest.mark.parametrize("implementation", ["xla", *KERNELS, CPU_KERNEL])
 @pytest.mark.parametrize(
     ("shape", "asymmetric"), [((2, 35, 100), False), ((3, 1162), True), ((5, 3), True)]
 )
@@ -223,11 +232,14 @@ def test_rows_of_other_widths(implementation, shape, asymmetric):
 
 
 @pytest.mark.parametrize("dtype", [F32, F16])
-def test_a_nan_anywhere_in_a_long_row_shows_in_its_scale(dtype):
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_a_nan_anywhere_in_a_long_row_shows_in_its_scale(dtype, implementation):
     x = np.ones((64, 1024), dtype)
     x[np.arange(64), np.arange(64) * 16] = np.resize([np.nan, -np.nan], 64)
     for asymmetric in (False, True):
-        q, scale, *_ = elewise.dynamic_quant(x, asymmetric=asymmetric)
+        q, scale, *_ = elewise.dynamic_quant(
+            x, asymmetric=asymmetric, implementation=implementation
+        )
         assert np.isnan(scale).all()
         assert not q.any()
 

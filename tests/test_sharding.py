@@ -18,7 +18,7 @@ import jax_ascend_ops as jao
 from jax_ascend_ops.harness.compare import EXACT, Tolerance
 from tests import bag_oracle
 from tests.programs import CLOSE, PROGRAMS, with_gradients
-from tests.support import KERNELS, ROOT, assert_matches, on_cpu_only, spec
+from tests.support import CPU_KERNEL, KERNELS, ROOT, assert_matches, on_cpu_only, spec
 
 pytestmark = on_cpu_only
 
@@ -153,7 +153,7 @@ def test_a_table_split_by_rows(dtype, options, axis_type, implementation):
     assert set(collectives(compiled)) <= {("all-reduce", shape) for shape in small}
 
 
-@pytest.mark.parametrize("implementation", ["reference", "xla", *KERNELS])
+@pytest.mark.parametrize("implementation", ["reference", "xla", *KERNELS, CPU_KERNEL])
 def test_the_maximum_is_exact_across_devices(implementation):
     """The rows of each column lie on different devices."""
     nan, tiny = np.nan, 1e-45
@@ -176,7 +176,7 @@ def test_the_maximum_is_exact_across_devices(implementation):
     assert_matches(gradient, np.float32(wanted))
 
 
-@pytest.mark.parametrize("implementation", KERNELS)
+@pytest.mark.parametrize("implementation", [*KERNELS, CPU_KERNEL])
 @pytest.mark.thorough
 def test_a_kernel_on_each_device(implementation):
     _, table, *lists = bags(jnp.bfloat16, width=128)

@@ -9,7 +9,7 @@ import pytest
 
 import jax_ascend_ops as jao
 from tests.support import (
-    EVERY_IMPLEMENTATION,
+    EVERY_AND_CPU,
     GPU_KERNELS,
     TPU_KERNELS,
     on_cpu_only,
@@ -118,7 +118,7 @@ def test_kernels_at_their_default_tiling(implementation, dtype):
     assert_sees_one_change(x, [x.size // 2, x.size - 1], implementation)
 
 
-@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
+@pytest.mark.parametrize("implementation", EVERY_AND_CPU)
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_floats_compare_by_value(implementation, dtype):
     subnormal = float(jnp.finfo(dtype).smallest_subnormal)

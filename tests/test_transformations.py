@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_ascend_ops.harness.cases import all_suites
 from jax_ascend_ops.harness.check import check_case
-from tests.support import KERNELS, assert_matches, on_cpu_only
+from tests.support import KERNELS, assert_matches, cpu_kernels, on_cpu_only
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
@@ -22,6 +22,15 @@ WITHOUT_KERNELS = (
     "embedding_renorm",
     "indexer_scores",
     "lightning_indexer",
+)
+WITH_CPU_KERNELS = (
+    "embedding_bag",
+    "embedding_bag_sparse_grad",
+    "indexer_quant_cache",
+    "tensor_equal",
+    "dynamic_quant",
+    "sin",
+    "cos",
 )
 BATCH = 2
 
@@ -71,6 +80,14 @@ def test_kernel_agrees_with_the_reference(case, implementation):
         ), outcome.detail
     else:
         assert outcome.status == "passed", outcome.detail
+
+
+@cpu_kernels
+@pytest.mark.parametrize("case", cases(lambda suite, case: suite.operator in WITH_CPU_KERNELS))
+def test_cpu_kernel_agrees_with_the_reference(case):
+    outcome = check_case(case, "pallas_cpu")
+    has_no_work = outcome.status == "declined" and "nothing to launch" in outcome.detail
+    assert outcome.status == "passed" or has_no_work, outcome.detail
 
 
 def with_gradients(case, implementation):
@@ -177,6 +194,33 @@ def test_kernel_under_every_map(request, case, implementation):
         assert_maps(case, implementation, by_vmap, by_scan)
         return
     assert_maps(case, implementation, by_vmap, by_scan, by_shard_map)
+
+
+@cpu_kernels
+@pytest.mark.parametrize(
+    "case",
+    cases(
+        lambda suite, case: (
+            case.transformed
+            and suite.operator in WITH_CPU_KERNELS
+            and all(x.size for x in case.arrays())
+        )
+    ),
+)
+@pytest.mark.thorough
+def test_cpu_kernel_under_every_map_and_checkpoint(case):
+    def checkpointed(*arrays, implementation):
+        return jax.checkpoint(functools.partial(case.function, implementation=implementation))(
+            *arrays
+        )
+
+    assert_maps(
+        dataclasses.replace(case, function=checkpointed),
+        "pallas_cpu",
+        by_vmap,
+        by_scan,
+        by_shard_map,
+    )
 
 
 @pytest.mark.parametrize("case", [each for each in TRANSFORMED if len(each.values[0].arrays()) > 1])

@@ -10,7 +10,14 @@ import pytest
 import jax_ascend_ops as jao
 from jax_ascend_ops.elewise import _trig
 from jax_ascend_ops.harness.compare import Tolerance, unit_in_last_place
-from tests.support import EVERY_IMPLEMENTATION, GPU_KERNELS, TPU_KERNELS, assert_matches, tiled
+from tests.support import (
+    EVERY_AND_CPU,
+    GPU_KERNELS,
+    TPU_KERNELS,
+    XLA_AND_CPU,
+    assert_matches,
+    tiled,
+)
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
@@ -47,15 +54,16 @@ def any_finite(count):
 
 
 @both_functions
-def test_float32_within_4_ulp(name):
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_float32_within_4_ulp(name, implementation):
     for x in (near_zeros(127_323), np.append(any_finite(3 * 127_323 - HARDEST.size), HARDEST)):
-        y = run(name, x)
+        y = run(name, x, implementation)
         assert worst_ulps(name, x, y) <= 4
         assert np.abs(y).max() <= 1
 
 
 @both_functions
-@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
+@pytest.mark.parametrize("implementation", EVERY_AND_CPU)
 def test_hard_and_special_values(name, implementation):
     tiny = np.float32([0.0, -0.0, 1e-45, -1e-40, 1.2e-38, -1e-10])
     not_finite = np.float32([np.inf, -np.inf, np.nan])
@@ -66,25 +74,28 @@ def test_hard_and_special_values(name, implementation):
     assert np.isnan(y[-3:]).all()
 
 
-def test_peaks_are_exactly_one():
-    assert run("sin", np.float32([np.pi / 2, -np.pi / 2])).tolist() == [1, -1]
-    assert run("cos", np.float32([np.pi, 2 * np.pi])).tolist() == [-1, 1]
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_peaks_are_exactly_one(implementation):
+    assert run("sin", np.float32([np.pi / 2, -np.pi / 2]), implementation).tolist() == [1, -1]
+    assert run("cos", np.float32([np.pi, 2 * np.pi]), implementation).tolist() == [-1, 1]
 
 
 @both_functions
-def test_a_huge_neighbour_changes_nothing(name):
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_a_huge_neighbour_changes_nothing(name, implementation):
     x = np.linspace(-1000, 1000, 4099, dtype=np.float32)
     beside_huge = np.append(x[:-1], np.float32(1e30))
-    assert_matches(run(name, beside_huge)[:-1], run(name, x)[:-1])
+    assert_matches(run(name, beside_huge, implementation)[:-1], run(name, x, implementation)[:-1])
 
 
 @pytest.mark.parametrize("odd_one", [1e5, 3e5, 1e30, np.inf, np.nan])
-def test_one_large_argument_among_many_small_ones(odd_one):
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_one_large_argument_among_many_small_ones(odd_one, implementation):
     x = np.full((256, 257), 0.5, np.float32)
     x[200, 3] = odd_one
     with np.errstate(invalid="ignore"):
         expected = np.sin(x.astype(np.float64)).astype(np.float32)
-    assert_matches(run("sin", x), expected, Tolerance(ulps=4))
+    assert_matches(run("sin", x, implementation), expected, Tolerance(ulps=4))
 
 
 @both_functions
@@ -94,7 +105,7 @@ def test_the_branch_free_form_of_tpus(name):
 
 
 @both_functions
-@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
+@pytest.mark.parametrize("implementation", EVERY_AND_CPU)
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
 def test_every_16_bit_value(name, implementation, dtype):
     x = np.arange(2**16, dtype=np.uint16).view(dtype)
@@ -124,7 +135,7 @@ def test_tpu_tails(implementation, shape):
     assert worst_ulps("sin", x, run("sin", x, tiled(implementation, tile=2048))) <= 4
 
 
-@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
+@pytest.mark.parametrize("implementation", EVERY_AND_CPU)
 def test_derivatives_in_both_modes(implementation):
     x = np.float32([0, 0.5, -2, 1e10])
     sine, cosine = (f(x.astype(np.float64)).astype(np.float32) for f in (np.sin, np.cos))
@@ -155,12 +166,13 @@ def test_other_input():
 
 @both_functions
 @pytest.mark.exhaustive
-def test_every_finite_float32(name):
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_every_finite_float32(name, implementation):
     worst = 0
     for first in range(0, 0x7F800000, 2**20):
         x = np.arange(first, first + 2**20, dtype=np.int32).view(np.float32)
-        y = run(name, x)
-        assert np.array_equal(run(name, -x), -y if name == "sin" else y)
+        y = run(name, x, implementation)
+        assert np.array_equal(run(name, -x, implementation), -y if name == "sin" else y)
         assert np.abs(y).max() <= 1
         worst = max(worst, worst_ulps(name, x, y))
     print(f"{name}: at most {worst:.2f} ULP", file=sys.stderr)

@@ -12,12 +12,13 @@ import pytest
 
 import jax_ascend_ops as jao
 from jax_ascend_ops.core import tuning
+from jax_ascend_ops.core.choice import choose
 from jax_ascend_ops.core.device import NAMED_DEVICES
 from jax_ascend_ops.harness import bench, cli, tune
 from jax_ascend_ops.harness.cases import all_suites
 from jax_ascend_ops.harness.compare import Tolerance
 from jax_ascend_ops.harness.suite import Suite, Workload
-from tests.support import ROOT, needs_gpu_kernels, on_cpu_only, spec
+from tests.support import ROOT, cpu_kernels, needs_gpu_kernels, on_cpu_only, spec, tiled
 
 RELEASED = ROOT / "tests/data/tuning_v1.json"
 BAG = functools.partial(jao.embedding_bag, mode="sum")
@@ -125,6 +126,39 @@ def test_every_kernel_has_candidates_with_xla_among_them(device):
     assert with_sweeps >= {"embedding_bag", "indexer_scores"}  # the others' cases are too small
 
 
+@cpu_kernels
+def test_every_cpu_kernel_has_a_sweep_that_it_takes():
+    swept, cpu = set(), NAMED_DEVICES["cpu"]
+    for case in (suite.cases[0] for suite in all_suites()):
+        function = case.gradient if case.differentiable else case.function
+        for call in tune.calls_in(Workload("", None, function, None, None, None), case.arrays()):
+            if (kernel := call.operator.kernels.get("cpu")) is None:
+                continue
+            assert {"xla", "pallas_cpu"} <= tune.candidates(call, cpu).keys()
+            for knobs in kernel.sweep:
+                named = dataclasses.replace(call, request=tiled("pallas_cpu", **knobs))
+                assert choose(named, cpu).tiling.threads
+                swept.add(call.operator.name)
+    assert len(swept) == 9
+
+
+def test_a_tuning_serves_a_computed_table_too():
+    jao.load_tuning(RELEASED)
+    assert "group=4" in choice(lambda table, *x: BAG(-table, *x), *bag_operands(), device="cpu")
+
+
+def test_a_tuning_of_a_uint8_cache_serves_a_typed_one():
+    def call_for(dtype, scale_dtype):
+        write = functools.partial(jao.indexer_quant_cache, quant_mode=0)
+        cache = spec((2, 4, 1, 32), dtype), spec((2, 4, 1, 1), scale_dtype)
+        operands = *cache, spec((3, 32)), spec((3,), jnp.int32)
+        return next(tune.calls_in(Workload("", None, write, None, None, None), operands))
+
+    typed, as_bytes = call_for(jnp.float8_e4m3fn, jnp.float8_e8m0fnu), call_for("u1", "u1")
+    assert tuning.kind_of(typed) == tuning.kind_of(as_bytes)
+    assert tuning.kind_of(typed).startswith("indexer_quant_cache(uint8 4-D, uint8 4-D, float32 2-D")
+
+
 def small_bag(function=BAG):
     def make(rng, scale):
         return [[rng.standard_normal((50, 8), "f"), rng.integers(0, 50, (512, 20), "i")]]
@@ -137,7 +171,7 @@ def small_bag(function=BAG):
 def test_tune_saves_the_fastest_right_candidate(monkeypatch, tmp_path, capsys):
     def wrong_in_groups_of_16(*arrays, implementation):
         y = BAG(*arrays, implementation=implementation)
-        return y + (implementation is None and "=16" in choice(BAG, *arrays, device="cpu"))
+        return y + (implementation is None and "group=16" in choice(BAG, *arrays, device="cpu"))
 
     workload, path = small_bag(wrong_in_groups_of_16), tmp_path / "tuning.json"
     path.write_bytes(RELEASED.read_bytes())
@@ -147,7 +181,8 @@ def test_tune_saves_the_fastest_right_candidate(monkeypatch, tmp_path, capsys):
     assert "xla group=16 FAILED ValueError: wrong result" in capsys.readouterr().out
     *kept, new = tuning.read(path)
     assert kept == tuning.read(RELEASED)
-    assert (new.knobs, list(new.seconds)) == ({"group": 4}, ["xla", "xla group=4"])
+    assert (new.implementation, new.knobs) == ("pallas_cpu", {"prefetch_rows": 16})
+    assert {"pallas_cpu", "xla", "xla group=4"} < new.seconds.keys()
 
     program, arrays = jax.jit(BAG), workload.inputs()[0]
     before = program.lower(*arrays).as_text()

@@ -10,6 +10,7 @@ import numpy as np
 from jax_ascend_ops.bag.bags import MAX_POSITIONS
 from jax_ascend_ops.core import inputs
 from jax_ascend_ops.core.inputs import Array
+from jax_ascend_ops.pallas import compat
 
 MODES = ("sum", "mean", "max")
 _INT32_MAX = np.iinfo(np.int32).max
@@ -21,6 +22,7 @@ class Options(NamedTuple):
     Attributes:
         padding_idx: A row number or None.
         table_axes: The `shard_map` axes over which the table's rows are split.
+        table_is_computed: Whether XLA may be able to avoid storing the table, as for `w[i]`.
     """
 
     mode: str
@@ -28,6 +30,7 @@ class Options(NamedTuple):
     padding_idx: int | None
     scale_grad_by_freq: bool
     table_axes: tuple[str, ...] = ()
+    table_is_computed: bool = False
 
 
 def check_mode(mode: Any) -> str:
@@ -88,6 +91,7 @@ def check_bag(
         inputs.as_flag("include_last_offset", include_last_offset) and indices.ndim == 1,
         _check_padding(padding_idx, weight.shape[0]),
         inputs.as_flag("scale_grad_by_freq", scale_grad_by_freq),
+        table_is_computed=inputs.is_traced(weight) and compat.is_computed(weight),
     )
     if offsets is not None:
         offsets = inputs.as_integer_array("offsets", offsets)

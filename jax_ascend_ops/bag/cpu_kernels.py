@@ -27,11 +27,18 @@ def _plan_forward(
     find_winners: bool,
     scale_grad_by_freq: bool,
     partial: bool = False,
+    table_is_computed: bool = False,
     **knobs: Any,
 ) -> bag_tiling.CpuBagTiling:
     bags = Bags(*operands)
     return bag_tiling.cpu_bag(
-        table.shape, table.dtype, bags.indices.size, bags.count, is_max=mode == "max", **knobs
+        table.shape,
+        table.dtype,
+        bags.indices.size,
+        bags.count,
+        is_max=mode == "max",
+        table_is_computed=table_is_computed,
+        **knobs,
     )
 
 
@@ -44,6 +51,7 @@ def _forward(
     find_winners: bool,
     scale_grad_by_freq: bool,
     partial: bool = False,
+    table_is_computed: bool = False,
 ) -> tuple[jax.Array, jax.Array | None]:
     pooling = RowPooling(mode, table.shape[0], padding_idx, find_winners, partial)
     dtypes = [pooled_dtype(table.dtype, mode, partial)] + [jnp.int32] * find_winners

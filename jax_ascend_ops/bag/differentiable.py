@@ -49,6 +49,8 @@ def _forward(
     table: jax.Array, bags: Bags, options: Options, request: Request, find_winners: bool
 ) -> Any:
     pool = functools.partial(compute, EMBEDDING_BAG, request, table, *bags, **_attributes(options))
+    if options.table_is_computed:
+        pool = functools.partial(pool, table_is_computed=True)
     if not options.table_axes:
         return pool(find_winners=find_winners)
     partial, winners = pool(find_winners=options.mode == "max", partial=True)

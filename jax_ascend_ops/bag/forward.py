@@ -38,6 +38,7 @@ def _plan_kernel(
     find_winners: bool,
     scale_grad_by_freq: bool,
     partial: bool = False,
+    table_is_computed: bool = False,
     **knobs: Any,
 ) -> Any:
     bags = Bags(*operands)
@@ -55,6 +56,7 @@ def _run_kernel(
     scale_grad_by_freq: bool,
     interpret: bool,
     partial: bool = False,
+    table_is_computed: bool = False,
 ) -> Any:
     indices, bounds, scales = Bags(*operands).flat()
     y, *winners = pool_bags(

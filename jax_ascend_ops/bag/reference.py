@@ -23,6 +23,7 @@ def pool(
     find_winners: bool,
     scale_grad_by_freq: bool,
     partial: bool = False,
+    table_is_computed: bool = False,
 ) -> tuple[jax.Array, jax.Array | None]:
     """y [B, D], and with `find_winners` the position that won each maximum, or -1.
 

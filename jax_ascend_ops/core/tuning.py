@@ -21,6 +21,7 @@ FORMAT = "jax_ascend_ops.tuning"
 FORMAT_VERSION = 1
 _IMPLEMENTATIONS = tuple(each.name for each in (XLA, *COMPILED_KERNELS.values()))
 _SIZE_ATTRIBUTES = ("block_size", "table_rows", "top_k")
+_HINT_ATTRIBUTES = ("table_is_computed",)  # which describe the program around a call
 _REACH = 8  # an entry serves extents up to this factor from its own
 
 
@@ -101,7 +102,9 @@ def kind_of(call: Call) -> str:
     parts += [
         f"{name}={value}"
         for name, value in sorted(call.attributes)
-        if value is not None and type(value) not in (int, float) and name not in _SIZE_ATTRIBUTES
+        if value is not None
+        and type(value) not in (int, float)
+        and name not in _SIZE_ATTRIBUTES + _HINT_ATTRIBUTES
     ]
     return f"{call.operator.name}({', '.join(parts)})"
 

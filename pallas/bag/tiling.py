@@ -20,8 +20,7 @@ CPU_SWEEP = (
 
 # A random row costs at least as much as streaming this many bytes.
 _LEAST_ROW_COST = 256
-_GATHERED_COST = 2**17
-_ROWS_PER_GATHERED_ROW = 64
+_MOST_GATHERED_ELEMENTS = 2**20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -66,6 +65,7 @@ def cpu_bag(
     bags: int,
     *,
     is_max: bool,
+    table_is_computed: bool,
     columns: int | None = None,
     bags_per_block: int | None = None,
     prefetch_rows: int | None = None,
@@ -77,7 +77,9 @@ def cpu_bag(
     # A maximum keeps a sort key beside each value.
     tiles = ColumnTiles.of(table_shape[1], columns or register_columns(dtype) // (1 + is_max))
     cost = (positions + bags) * row_cost(table_shape[1], dtype)
-    is_few = positions * row_cost(table_shape[1], dtype) <= _GATHERED_COST
+    is_few = (
+        positions * table_shape[1] <= _MOST_GATHERED_ELEMENTS and 4 * positions <= table_shape[0]
+    )
     return CpuBagTiling(
         threads=threads or threads_for(cost),
         tiles=tiles,
@@ -85,5 +87,5 @@ def cpu_bag(
         prefetch_rows=prefetch_rows or prefetch_distance(tiles, dtype),
         settle_rows=settle_rows,
         segment=segment,
-        gathered=is_few and table_shape[0] >= _ROWS_PER_GATHERED_ROW * positions,
+        gathered=table_is_computed and is_few,
     )

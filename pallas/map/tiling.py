@@ -7,6 +7,7 @@ import numpy as np
 from jax_ascend_ops.pallas.backends.cpu.tiling import (
     CpuTiling,
     blocks_for,
+    if_tiny,
     items_per_block,
     power_of_two_within,
     threads_for,
@@ -52,6 +53,7 @@ def cpu_map(
     block = min(block or items_per_block(size, dtype.itemsize, least), size)
     return CpuMapTiling(
         threads=threads or threads_for(cost),
+        slower=if_tiny(size),
         block=block,
         tile=power_of_two_within(min(tile, block)),
         by_lookup=dtype.itemsize == 2

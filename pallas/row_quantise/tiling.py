@@ -7,6 +7,7 @@ import jax
 
 from jax_ascend_ops.pallas.backends.cpu.tiling import (
     CpuTiling,
+    if_tiny,
     items_per_block,
     power_of_two_within,
     threads_for,
@@ -40,6 +41,7 @@ def cpu_rows(
     require_elements(columns, "columns")
     return CpuRowTiling(
         threads=threads or threads_for(rows * columns * _ELEMENT_COST),
+        slower=if_tiny(x.size),
         rows_per_block=rows_per_block or items_per_block(rows, columns, _BLOCK_ELEMENTS // columns),
         tile=power_of_two_within(min(tile, columns)),
     )

@@ -7,6 +7,7 @@ import numpy as np
 from jax_ascend_ops.pallas.backends.cpu.tiling import (
     CpuTiling,
     blocks_for,
+    if_tiny,
     power_of_two_within,
     threads_for,
 )
@@ -38,6 +39,7 @@ def cpu_search(
     cost = 2 * size * dtype.itemsize
     return CpuSearchTiling(
         threads=threads or threads_for(cost),
+        slower=if_tiny(size),
         block=block or min(ceil_div(size, blocks_for(cost)), _BLOCK_BYTES // dtype.itemsize),
         tile=power_of_two_within(min(tile or _TILE, size)),
     )

@@ -158,11 +158,18 @@ def _abs(b: Builder, x: Value) -> Value:
     return b.intrinsic("abs", x, Value("false", BOOL))
 
 
+def _flushed(b: Builder, x: Value) -> Value:
+    """A subnormal as the zero of its sign, which is how a comparison sees it."""
+    is_zero = b.compare("fcmp olt", _abs(b, x), b.full_like(x, np.finfo(x.dtype).tiny))
+    return b.select(is_zero, _on_bits(b, "and", x, _sign_bit(x)), x)
+
+
 def _extremum(name: str) -> Rule:
     def rule(b: Builder, x: Value, y: Value) -> Value:
         if not is_float(x.dtype):
             return b.intrinsic(_sign_letter(x) + name, x, y)
         # Any NaN wins, and +0 is above -0. Older LLVMs cannot compile llvm.maximum for x86.
+        x, y = _flushed(b, x), _flushed(b, y)
         better = b.select(b.compare("fcmp ogt" if name == "max" else "fcmp olt", x, y), x, y)
         bits = (b.cast("bitcast", each, unsigned(x.dtype)) for each in (x, y))
         tied = b.cast("bitcast", b.binary("and" if name == "max" else "or", *bits), x.dtype)

@@ -55,7 +55,10 @@ class View:
     def __post_init__(self) -> None:
         bits = self.array.size * jax.dtypes.itemsize_bits(self.array.dtype)
         if bits != 8 * np.prod(self.shape) * np.dtype(self.dtype).itemsize:
-            raise ValueError(f"cannot view {self.array.aval} as {self.dtype}{list(self.shape)}")
+            raise ValueError(
+                f"cannot view {self.array.dtype}{list(self.array.shape)} "
+                f"as {np.dtype(self.dtype)}{list(self.shape)}"
+            )
 
     @classmethod
     def flat(cls, array: jax.Array | None) -> "View | None":

@@ -26,7 +26,7 @@ EXPORTS = {
 SKIP_REMAINING_BLOCKS = "call void @skip_remaining_blocks(i64 %job)"
 
 # The C library's functions that the runtime calls, or that LLVM may call in place of a loop.
-C_FUNCTIONS = ("free", "madvise", "malloc", "memcpy", "memmove", "memset", "sched_yield")
+C_FUNCTIONS = ("bzero", "free", "madvise", "malloc", "memcpy", "memmove", "memset", "sched_yield")
 
 # One call of a kernel. `block` is `i8* (i64 number, i64 frame, i64 job)`, which returns an error
 # message or null.

@@ -8,6 +8,7 @@ from jax_ascend_ops.pallas.tiling import Tiling, ceil_div, round_up
 # Costs are in bytes: the work takes one thread as long as streaming so many through it.
 _WAKE_COST = 2**16  # what waking one thread of the pool costs the caller
 _BLOCK_COST = 2**21
+_TINY_ELEMENTS = 32
 HUGE_PAGE_BYTES = 2**21
 
 
@@ -37,6 +38,13 @@ def blocks_for(cost: int) -> int:
     """Enough blocks that threads finish together, even if one starts late."""
     threads = threads_for(cost)
     return 1 if threads == 1 else max(cost // _BLOCK_COST, 8 * threads)
+
+
+def if_tiny(elements: int) -> str | None:
+    """A `slower` for an elementwise kernel. In a loop, a launch costs more than so little work."""
+    if elements >= _TINY_ELEMENTS:
+        return None
+    return f"XLA was measured faster on fewer than {_TINY_ELEMENTS} elements"
 
 
 def power_of_two_within(limit: int) -> int:
