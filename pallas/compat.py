@@ -29,7 +29,7 @@ def gpu_version_obstacle() -> str | None:
 
 
 def is_computed(array: Any) -> bool:
-    """Whether the tracer `array` is the result of an operation in the function that is being traced.
+    """Whether the tracer `array` is the result of an operation, and not an argument.
 
     This is a hint for speed alone. It reads an attribute that JAX does not promise, and is False
     where it cannot tell.

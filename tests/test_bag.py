@@ -20,6 +20,7 @@ from tests.support import (
     TPU_KERNELS,
     XLA_AND_CPU,
     assert_matches,
+    cpu_kernels,
     on_cpu_only,
     spec,
     tiled,
@@ -352,10 +353,9 @@ def test_a_few_rows_of_a_large_table(mode, implementation):
 
 @on_cpu_only
 @pytest.mark.parametrize("lists", [[(6,), (2,)], [(2, 3)], [(1, 40)]], ids=str)
-@pytest.mark.parametrize("implementation", XLA_AND_CPU)
-def test_a_few_rows_of_a_computed_table_do_not_store_it(lists, implementation):
-    pool = functools.partial(jao.embedding_bag, implementation=implementation)
-    bag = jax.jit(lambda tables, *lists: pool(tables[1].astype(jnp.float32), *lists))
+@cpu_kernels
+def test_a_few_rows_of_a_computed_table_do_not_store_it(lists):
+    bag = jax.jit(lambda tables, *lists: jao.embedding_bag(tables[1].astype(jnp.float32), *lists))
     operands = spec((2, 250_000, 64), jnp.float16), *(spec(x, jnp.int32) for x in lists)
     assert bag.lower(*operands).compile().memory_analysis().temp_size_in_bytes < 1e6
 

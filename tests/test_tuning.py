@@ -127,6 +127,7 @@ def test_every_kernel_has_candidates_with_xla_among_them(device):
 
 
 @cpu_kernels
+@pytest.mark.thorough
 def test_every_cpu_kernel_has_a_sweep_that_it_takes():
     swept, cpu = set(), NAMED_DEVICES["cpu"]
     for case in (suite.cases[0] for suite in all_suites()):

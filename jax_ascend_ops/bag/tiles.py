@@ -80,9 +80,10 @@ class RowPooling:
 
     def merge(self, state: _State, following: _State) -> _State:
         state = state._replace(kept=state.kept + following.kept - 1, bad=state.bad | following.bad)
-        if state.best_rank is None:
+        if following.settled is not None:
             state = self.settle(state)
             return state._replace(value=state.value + (following.value + following.settled))
+        assert following.best_rank is not None and state.best_rank is not None
         wins = following.best_rank > state.best_rank
         value, best_rank, winners = jax.tree.map(
             lambda later, earlier: jnp.where(wins, later, earlier),

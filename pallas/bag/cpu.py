@@ -72,7 +72,9 @@ def pool_bags(
         add = functools.partial(add_row, operand_refs, tile)
         return loops.fold_in_runs(start, stop, add, pooling.settle, tiling.settle_rows, state)
 
-    def pool_later_segment(block: jax.Array, operand_refs: Any, _: Any, state_refs: Any) -> None:
+    def pool_later_segment(
+        block: jax.Array, operand_refs: Any, out_refs: Any, state_refs: Any
+    ) -> None:
         # Only the bag that holds this block's first position can have a later segment start in it.
         bounds, first = Bounds(operand_refs[2], bags, positions), block * np.int32(segment)
         bag = bounds.bag_at(first)

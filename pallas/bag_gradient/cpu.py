@@ -177,7 +177,9 @@ class TableGradient:
         start = loops.lower_bound(self._size, lambda k: sorted_rows[k] >= first_row)
         loops.fold(first_row, last_row, write_row, start)
 
-    def _find_first_positions(self, block: jax.Array, _: Any, __: Any, scratch: _Scratch) -> None:
+    def _find_first_positions(
+        self, block: jax.Array, refs: Operands, out: Any, scratch: _Scratch
+    ) -> None:
         """Gives each row's first position the sorted index of its terms, and other positions N."""
         sorted_rows, positions, starts = self._sorted(scratch)
 
@@ -217,7 +219,7 @@ class TableGradient:
         Args:
             in_row_order: Whether the following terms will be summed next, and so are prefetched.
         """
-        tiles, (_, positions, _) = self.tiling.tiles, self._sorted(scratch)
+        tiles, positions = self.tiling.tiles, self._sorted(scratch)[1]
         cotangent = scratch.mean_cotangent if self.is_mean else refs.cotangent
 
         @loops.each(0, tiles.count)

@@ -34,9 +34,9 @@ def no_pair(
             at = pl.ds(first, tiling.tile)
             return first + tiling.tile, predicate(x_ref[at], y_ref[at]).any()
 
-        _, is_hit = lax.while_loop(
+        is_hit = lax.while_loop(
             lambda state: (state[0] < stop) & ~state[1], test_tile, (start, jnp.bool_(False))
-        )
+        )[1]
 
         @pl.when(is_hit)
         def _() -> None:

@@ -82,6 +82,7 @@ def test_equality_sees_one_change_at_each_default_block(shape):
 )
 def test_dynamic_quant_across_tiles_and_blocks(dtype, shape, asymmetric):
     x = test_elewise.draw(shape, dtype, special=False)
+    x[x == 0] = 1  # as the offset of a row of zeros is 0 of either sign
     x[..., 0, -1], x[..., 1, 0], x[..., 2, :] = 4000, -4000, 2**-14
     forced = tiled("pallas_cpu", rows_per_block=3, threads=4)
     test_elewise.check("dynamic_quant", x, asymmetric=asymmetric, implementation=forced)

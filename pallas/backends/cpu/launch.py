@@ -113,7 +113,7 @@ def launch(
         result_types=tuple(map(_type, operands[len(read) :] + fresh)),
         aliases=tuple((len(read) + n, n) for n in range(len(updated))),
     )
-    returned = jax.tree.structure([*in_place, *outputs])
+    returned: Any = jax.tree.structure([*in_place, *outputs])
     return list(returned.unflatten(results[: returned.num_leaves]))
 
 

@@ -85,7 +85,8 @@ def lower_bound(count: int, is_reached: Callable[[jax.Array], jax.Array]) -> jax
         reached = is_reached(middle)
         return lax.select(reached, low, middle + 1), lax.select(reached, middle, high)
 
-    return lax.while_loop(lambda x: x[0] < x[1], halve, (np.int32(0), np.int32(count)))[0]  # type: ignore[arg-type]
+    whole: tuple[Any, Any] = (np.int32(0), np.int32(count))
+    return lax.while_loop(lambda limits: limits[0] < limits[1], halve, whole)[0]
 
 
 def advance_while(index: jax.Array, count: int, holds: Callable[[jax.Array], jax.Array]) -> Any:

@@ -55,7 +55,8 @@ def assemble(
 ) -> Program:
     """Raises `Declined` if a body needs what the compiler lacks."""
     needed = dict.fromkeys(f"declare {signature}" for signature in runtime.EXPORTS.values())
-    functions, body_numbers = [], {}  # type: ignore[var-annotated]
+    functions: list[str] = []
+    body_numbers: dict[int, int] = {}
     for jaxpr, _ in stages:
         if id(jaxpr) not in body_numbers:
             number = body_numbers[id(jaxpr)] = len(body_numbers)
