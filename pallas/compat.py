@@ -38,8 +38,13 @@ def is_computed(array: Any) -> bool:
 
 
 def gpu_interpreter(interpret: bool) -> Any:
-    """The `interpret=` argument of a GPU kernel. Races and bounds are always checked."""
-    return plgpu.InterpretGPUParams(detect_races=True) if interpret else None
+    """The `interpret=` argument of a GPU kernel. Bounds are always checked, races on one device.
+
+    When a block ends on any device, JAX's interpreter resets the clocks of all devices. It then
+    reports false races, and from jax 0.12.1 the device that raises leaves the others waiting.
+    """
+    is_one_device = jax.sharding.get_abstract_mesh().size <= 1
+    return plgpu.InterpretGPUParams(detect_races=is_one_device) if interpret else None
 
 
 def tpu_interpreter(interpret: bool) -> Any:

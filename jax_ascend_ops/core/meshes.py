@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_ascend_ops.core.errors import UnsupportedError
@@ -29,17 +31,24 @@ def vary_together(arrays: Any) -> Any:
     return jax.tree.map(vary, arrays)
 
 
+def _without_varying(aval: Any) -> Any:
+    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=frozenset()))
+
+
+# The identity, with a result whose type varies over no axis.
+_forget_varying_p = Primitive("ascend_forget_varying")
+_forget_varying_p.def_abstract_eval(_without_varying)
+mlir.register_lowering(_forget_varying_p, lambda ctx, x: [x])
+
+
 def unchecked(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` without `shard_map`'s tracking of what varies, which the interpreters lack."""
+    """`function` without `shard_map`'s tracking of what varies, which the interpreters lack.
 
-    def call(*operands: Any) -> Any:
-        if not any(map(_varying_axes, operands)):
-            return function(*operands)
-        whole = PartitionSpec()
-        mapped = jax.shard_map(function, in_specs=whole, out_specs=whole, check_vma=False)
-        return mapped(*operands)
-
-    return call
+    Its results do not vary by type, so the caller must mark them with `vary_together`.
+    """
+    return lambda *operands: function(
+        *(_forget_varying_p.bind(x) if _varying_axes(x) else x for x in operands)
+    )
 
 
 def result_aval(operand: Any, shape: tuple[Any, ...], dtype: Any) -> Any:
@@ -66,7 +75,7 @@ def per_device(ctx: Any) -> Any:
     def unvarying(aval: Any) -> Any:
         if not mesh.empty and not aval.sharding.mesh.empty:
             aval = aval.update(sharding=aval.sharding.update(mesh=mesh))
-        return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=frozenset()))
+        return _without_varying(aval)
 
     return ctx.replace(
         avals_in=list(map(unvarying, ctx.avals_in)), avals_out=list(map(unvarying, ctx.avals_out))

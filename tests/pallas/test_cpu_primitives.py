@@ -74,9 +74,10 @@ def test_elementwise(dtype, shape):
     wrong = {}
     for name, expected in by_xla(dtype).items():
         differs = differences(got[name].ravel(), expected)
-        if (name, dtype) == ("to bool", jnp.bfloat16):
-            # XLA takes a subnormal for false in float32, but may not in bfloat16.
-            differs &= np.abs(operands[0].astype(np.float64)) != jnp.finfo(dtype).smallest_subnormal
+        if dtype == jnp.bfloat16 and name in ("to bool", "max", "min", "clamp"):
+            # XLA flushes subnormals here in float32. In bfloat16 it depends on its version.
+            sizes = np.abs(np.float64(operands[:3]))
+            differs &= (sizes != jnp.finfo(dtype).smallest_subnormal).all(0)
         if (places := np.flatnonzero(differs)).size:
             wrong[name] = [x.ravel()[places[:4]] for x in (*operands[:2], got[name], expected)]
     assert not wrong, "\n".join(f"{name}: {values}" for name, values in wrong.items())
