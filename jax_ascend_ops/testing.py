@@ -73,7 +73,7 @@ def compare(
     Args:
         fn: An operator, or any function of yours that passes `implementation` on. To compare
             gradients, return them.
-        implementations: Names; by default "xla" and the kernel for this machine's accelerator. Or
+        implementations: Names; by default "xla" and the kernel for this machine's device. Or
             functions by name, each called as `f(*args, **kwargs)`.
         against: What gives the expected results: a name, or such a function. Its errors are
             raised, where those of the others are reported.

@@ -17,13 +17,15 @@ import numpy as np
 
 import jax_ascend_ops as jao
 from jax_ascend_ops.core.device import NAMED_DEVICES, declared, local_device
+from jax_ascend_ops.core.implementations import COMPILED_KERNELS
 from tests import elewise_oracle
 from tests.compile.targets import GPUS, TPUS, Target
 from tests.support import ROOT, spec
 
 PAGE = ROOT / "docs/support.md"
 INTERPRETERS = {"interpret_gpu": "h100", "interpret_tpu": "v5e"}
-COLUMNS = ("cpu", "interpret_gpu", *GPUS, "interpret_tpu", *TPUS)
+ON_THE_CPU = ("xla", "pallas_cpu")
+COLUMNS = (*ON_THE_CPU, "interpret_gpu", *GPUS, "interpret_tpu", *TPUS)
 NO_KERNEL = "-"
 
 
@@ -86,13 +88,17 @@ def probes():
     return found
 
 
+def kernel_for(device):
+    return COMPILED_KERNELS[NAMED_DEVICES[device].platform].name
+
+
 def has_kernel(function, arrays, column):
-    device = INTERPRETERS.get(column, column)
-    kernel = "pallas_gpu" if device in GPUS else "pallas_tpu"
+    device = "cpu" if column in ON_THE_CPU else INTERPRETERS.get(column, column)
+    kernel = kernel_for(device)
     try:
         named = functools.partial(function, implementation=kernel)
         return jao.explain(named, *arrays, device=device)[-1].implementation == kernel and (
-            function is not table_gradient or device in GPUS
+            function is not table_gradient or device not in TPUS
         )
     except jao.UnsupportedError:
         return False
@@ -106,13 +112,15 @@ def compiler(name):
 
 
 def cell(function, arrays, column):
-    if column != "cpu" and not has_kernel(function, arrays, column):
+    if column != "xla" and not has_kernel(function, arrays, column):
         return NO_KERNEL
-    kernel = "pallas_gpu" if column in GPUS else "pallas_tpu"
-    if column in INTERPRETERS or NAMED_DEVICES[column].kind in local_device().kind:
-        name = column if column in INTERPRETERS else "xla" if column == "cpu" else kernel
-        jao.testing.assert_agree(function, *arrays, implementations=name)
+    if column in (*ON_THE_CPU, *INTERPRETERS):
+        jao.testing.assert_agree(function, *arrays, implementations=column)
         return "interpreted" if column in INTERPRETERS else "run"
+    kernel = kernel_for(column)
+    if NAMED_DEVICES[column].kind in local_device().kind:
+        jao.testing.assert_agree(function, *arrays, implementations=kernel)
+        return "run"
     named = functools.partial(function, implementation=kernel)
     types = jax.tree.map(lambda x: spec(x.shape, x.dtype), arrays)
     if column in TPUS and importlib.util.find_spec("libtpu") is None:

@@ -14,6 +14,6 @@ def test_the_page_names_the_kernels_that_exist():
     assert {name.split(".")[-1] for name, _ in cells} >= {suite.operator for suite in all_suites()}
     for key, probe in probes.items():
         assert "?" not in cells[key].values()
-        for column in ("h100", "t4", "v5e"):
+        for column in ("pallas_cpu", "h100", "t4", "v5e"):
             is_listed = cells[key][column] != support_table.NO_KERNEL
             assert is_listed == support_table.has_kernel(*probe, column), (key, column)

@@ -137,7 +137,10 @@ def _measure(workload: Workload, torch: Any, settings: Settings) -> dict[str, An
         contenders |= peers.torch_contenders(
             torch, workload, inputs, compiled=settings.torch_compile
         )
-    return result | {"seconds": median_seconds(contenders, settings.rounds)}
+    if local_device().platform == "cpu":
+        contenders["empty call"] = timing.empty_call()
+    seconds = median_seconds(contenders, settings.rounds)
+    return result | {"empty_call_seconds": seconds.pop("empty call", None), "seconds": seconds}
 
 
 def against_fastest_peer(result: Mapping[str, Any], name: str = "ours") -> float:

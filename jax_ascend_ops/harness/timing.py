@@ -38,6 +38,12 @@ def in_turn(
     return call
 
 
+def empty_call() -> Contender:
+    """The least that a jitted call costs: it negates one number."""
+    one = jnp.ones((), jnp.float32)
+    return in_turn(jax.jit(jnp.negative).lower(one).compile(), [[one]], donated=0)
+
+
 def shuffled_turns(names: Collection[str], rounds: int) -> Iterator[str]:
     """Each name once in every round, and none always after the same one."""
     order = random.Random(0)
