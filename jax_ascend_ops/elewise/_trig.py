@@ -117,7 +117,9 @@ def _sine(x: jax.Array, turns: int, reduce: Callable[[jax.Array, int], Reduced])
     z = r * r
     a, b, c, d = _SINE_TERMS
     value = r + r * z * (a + z * (b + z * (c + z * d)))
-    value = jnp.where(value > 1, 1, jnp.where(value < -1, -1, value))  # cheaper than a clip
+    # Each of these is one instruction on a CPU, where a clip must also look after NaN.
+    value = jnp.where(value > 1, 1, value)
+    value = jnp.where(value < -1, -1, value)
     bits = floats.to_bits(value) ^ (half_turns << 31)
     bits = jnp.where(size_bits < _TINY_BITS, _ONE_BITS if turns else size_bits, bits)
     if turns == 0:

@@ -138,7 +138,7 @@ def _measure(workload: Workload, torch: Any, settings: Settings) -> dict[str, An
             torch, workload, inputs, compiled=settings.torch_compile
         )
     if local_device().platform == "cpu":
-        contenders["empty call"] = timing.empty_call()
+        contenders["empty call"] = timing.empty_call(inputs)
     seconds = median_seconds(contenders, settings.rounds)
     return result | {"empty_call_seconds": seconds.pop("empty call", None), "seconds": seconds}
 

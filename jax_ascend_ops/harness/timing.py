@@ -38,10 +38,10 @@ def in_turn(
     return call
 
 
-def empty_call() -> Contender:
-    """The least that a jitted call costs: it negates one number."""
-    one = jnp.ones((), jnp.float32)
-    return in_turn(jax.jit(jnp.negative).lower(one).compile(), [[one]], donated=0)
+def empty_call(inputs: Sequence[Sequence[Any]]) -> Contender:
+    """The least that a jitted call on `inputs` costs: it reads none of them, and returns a zero."""
+    empty = jax.jit(lambda *arrays: jnp.zeros(()), keep_unused=True)
+    return in_turn(empty.lower(*inputs[0]).compile(), inputs, donated=0)
 
 
 def shuffled_turns(names: Collection[str], rounds: int) -> Iterator[str]:

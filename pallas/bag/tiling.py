@@ -50,7 +50,7 @@ def row_cost(width: int, dtype: np.dtype) -> int:
 
 def prefetch_distance(tiles: ColumnTiles, dtype: np.dtype) -> int:
     """About 4 KiB in flight, in rows."""
-    return min(max(4096 // (tiles.columns * dtype.itemsize), 10), 48)
+    return min(max(4096 // (tiles.columns * dtype.itemsize), 10), 32)
 
 
 def register_columns(dtype: np.dtype) -> int:

@@ -1,6 +1,5 @@
 """An elementwise function of one array on a CPU, for a function that has a shortcut."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,7 @@ from jax_ascend_ops.pallas.compat import pl
 from jax_ascend_ops.pallas.map.tiling import CpuMapTiling
 
 _RARE_LANES = 8  # the general form is long and seldom runs, so it is compiled for one register
+_TILES_PER_RUN = 32
 _VALUES = 2**16
 _VALUES_PER_BLOCK = 2**12
 _LOOKUPS_PER_STEP = 8
@@ -28,40 +28,34 @@ def map_tiles(function: Pointwise, dtype: Any, tiling: CpuMapTiling, x: jax.Arra
     """
     blocks = x.size // tiling.block
 
-    def for_each_tile(block: jax.Array, tile: int, visit: Callable[[jax.Array], None]) -> None:
+    def span_of(block: jax.Array) -> tuple[jax.Array, jax.Array]:
         start = block * np.int32(tiling.block)
-        size = lax.select(block == blocks - 1, x.size - start, np.int32(tiling.block))
-        tiles = loops.count_of(size, tile)
-        loops.each(0, tiles)(lambda number: visit(start + loops.tile_start(number, tile, size)))
+        return start, lax.select(block == blocks - 1, x.size - start, np.int32(tiling.block))
 
     def compute(block: jax.Array, x_ref: Any, y_ref: Any, table_ref: None) -> None:
         def load(first: jax.Array, lanes: int) -> jax.Array:
             return x_ref[pl.ds(first, lanes)]
 
-        for_each_tile(
-            block, tiling.tile, functools.partial(_apply, function, tiling.tile, load, y_ref)
-        )
+        _apply(function, tiling.tile, load, y_ref, *span_of(block))
 
     def fill_table(block: jax.Array, x_ref: Any, y_ref: Any, table_ref: Any) -> None:
         def values_from(first: jax.Array, lanes: int) -> jax.Array:
             bits = (first + lax.iota(jnp.int32, lanes)).astype(jnp.uint16)
             return lax.bitcast_convert_type(bits, x.dtype)
 
-        @loops.each(0, _VALUES_PER_BLOCK // tiling.tile)
-        def _(number: jax.Array) -> None:
-            first = block * _VALUES_PER_BLOCK + number * tiling.tile
-            _apply(function, tiling.tile, values_from, table_ref, first)
+        start, size = block * _VALUES_PER_BLOCK, np.int32(_VALUES_PER_BLOCK)
+        _apply(function, tiling.tile, values_from, table_ref, start, size)
 
     def look_up(block: jax.Array, x_ref: Any, y_ref: Any, table_ref: Any) -> None:
-        count = min(_LOOKUPS_PER_STEP, tiling.tile)
+        count, (start, size) = min(_LOOKUPS_PER_STEP, tiling.tile), span_of(block)
 
-        def look_up_some(first: jax.Array) -> None:
-            source, target = (ref.at[pl.ds(first, count)] for ref in (x_ref, y_ref))
+        @loops.each(0, loops.count_of(size, count))
+        def _(step: jax.Array) -> None:
+            at = pl.ds(start + loops.tile_start(step, count, size), count)
+            source, target = x_ref.at[at], y_ref.at[at]
             for k in range(count):
                 bits = lax.bitcast_convert_type(source[k], jnp.uint16)
                 target[k] = table_ref[bits.astype(jnp.int32)]
-
-        for_each_tile(block, count, look_up_some)
 
     stages, table = [Stage(compute, range(blocks))], None
     if tiling.by_lookup:
@@ -84,16 +78,37 @@ def _apply(
     tile: int,
     load: Callable[[jax.Array, int], jax.Array],
     out_ref: Any,
-    first: jax.Array,
+    start: jax.Array,
+    size: Any,
 ) -> None:
-    """Stores the function of `load(first, tile)`, by its shortcut if that serves the whole tile."""
-    values, shortcut, lanes = load(first, tile), function.shortcut, min(tile, _RARE_LANES)
-    assert shortcut is not None
-    out_ref[pl.ds(first, tile)] = shortcut.usual(values)
+    """Stores the function of `size` elements from `start`, which are at least one tile.
 
-    @pl.when(shortcut.is_unusual(values).any())
-    def _() -> None:
+    A run of tiles gets the shortcut first, in a loop that has the registers to itself. If it held
+    an unusual element, the parts of it that did are done again.
+    """
+    shortcut, lanes = function.shortcut, min(tile, _RARE_LANES)
+    assert shortcut is not None
+
+    def by_shortcut(number: jax.Array, unusual: jax.Array) -> jax.Array:
+        first = start + loops.tile_start(number, tile, size)
+        values = load(first, tile)
+        out_ref[pl.ds(first, tile)] = shortcut.usual(values)
+        return unusual | shortcut.is_unusual(values)
+
+    def redo(number: jax.Array) -> None:
         @loops.each(0, tile // lanes)
         def _(part: jax.Array) -> None:
-            at = first + part * lanes
-            out_ref[pl.ds(at, lanes)] = function.general(load(at, lanes))
+            first = start + loops.tile_start(number, tile, size) + part * lanes
+            values = load(first, lanes)
+
+            @pl.when(shortcut.is_unusual(values).any())
+            def _() -> None:
+                out_ref[pl.ds(first, lanes)] = function.general(values)
+
+    tiles = loops.count_of(size, tile)
+
+    @loops.each(0, loops.count_of(tiles, _TILES_PER_RUN))
+    def _(run: jax.Array) -> None:
+        span = loops.span(run, _TILES_PER_RUN, tiles)
+        unusual = loops.fold(*span, by_shortcut, jnp.zeros(tile, jnp.bool_))
+        pl.when(unusual.any())(lambda: loops.each(*span)(redo))

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from jax_ascend_ops.pallas.backends.cpu import host
 from jax_ascend_ops.pallas.backends.cpu.tiling import (
     CpuTiling,
     blocks_for,
@@ -14,7 +15,7 @@ from jax_ascend_ops.pallas.backends.cpu.tiling import (
 )
 from jax_ascend_ops.pallas.tiling import require_32_bit, require_elements, round_up
 
-CPU_SWEEP = ({"tile": 16}, {"tile": 64}, {"block": 2**16})
+CPU_SWEEP = ({"tile": 16}, {"tile": 64}, {"block": 2**16}, {"by_lookup": True})
 
 _ELEMENT_COST = 8  # in bytes streamed
 _WHOLE_LINES = 64  # elements
@@ -51,11 +52,13 @@ def cpu_map(
     cost = size * _ELEMENT_COST
     least = round_up(size // blocks_for(cost), _WHOLE_LINES)
     block = min(block or items_per_block(size, dtype.itemsize, least), size)
+    if by_lookup is None:
+        # Lookups go one by one, and 512-bit vectors compute the function sooner.
+        by_lookup = size >= _LOOKUP_FROM and not host.has_512_bit_vectors()
     return CpuMapTiling(
         threads=threads or threads_for(cost),
         slower=if_tiny(size),
         block=block,
         tile=power_of_two_within(min(tile, block)),
-        by_lookup=dtype.itemsize == 2
-        and (size >= _LOOKUP_FROM if by_lookup is None else by_lookup),
+        by_lookup=dtype.itemsize == 2 and by_lookup,
     )

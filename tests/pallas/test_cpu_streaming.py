@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_ascend_ops as jao
+from jax_ascend_ops.pallas.backends.cpu import host
 from tests import cache_oracle, test_cache_write, test_elewise, test_tensor_equal, test_trig
 from tests.support import assert_matches, cpu_kernels, spec, tiled
 
@@ -96,6 +97,15 @@ def test_sin_across_tiles_and_blocks(size):
     assert test_trig.worst_ulps("sin", x, y) <= 4
 
 
+def test_one_huge_angle_is_found_anywhere_in_a_block():
+    """The last tile overlaps the one before, and lies in a run of its own."""
+    forced, size = tiled("pallas_cpu", tile=16), 2 * 32 * 16 + 5
+    for position in (0, 7, 8, 511, 512, 1012, 1013, 1023, 1024, size - 1):
+        x = np.linspace(-9, 9, size, dtype=np.float32)
+        x[position] = 1e20
+        assert test_trig.worst_ulps("sin", x, test_trig.run("sin", x, forced)) <= 4
+
+
 @pytest.mark.parametrize("name", ["sin", "cos"])
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 def test_looking_up_gives_the_bits_of_computing(name, dtype):
@@ -106,9 +116,11 @@ def test_looking_up_gives_the_bits_of_computing(name, dtype):
     assert_matches(*results)
 
 
-def test_large_16_bit_arrays_are_looked_up_and_64_bit_ones_are_declined():
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_large_16_bit_arrays_are_looked_up_and_64_bit_ones_are_declined(monkeypatch, is_wide):
+    monkeypatch.setattr(host, "has_512_bit_vectors", lambda: is_wide)
     explain = functools.partial(jao.explain, jao.elewise.sin)
-    assert explain(spec((2**20,), F16))[0].tiling.by_lookup
+    assert explain(spec((2**20,), F16))[0].tiling.by_lookup != is_wide
     assert not explain(spec((2**20,)))[0].tiling.by_lookup
     with jax.enable_x64():
         assert "no float64 arithmetic" in explain(spec((999,), "f8"))[0].declined["pallas_cpu"]

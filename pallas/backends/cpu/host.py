@@ -39,6 +39,10 @@ def processor() -> Processor:
     return Processor(llvm().get_process_triple(), llvm().get_host_cpu_name(), features)
 
 
+def has_512_bit_vectors() -> bool:
+    return "+avx512f" in processor().features.split(",")
+
+
 def _architecture() -> str:
     return {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
 

@@ -14,7 +14,9 @@ HUGE_PAGE_BYTES = 2**21
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class CpuTiling(Tiling):
-    """Base of the CPU kernels' tilings. Nothing in one depends on the processor or its threads.
+    """Base of the CPU kernels' tilings.
+
+    Whatever can change a result depends neither on the processor nor on its threads.
 
     Attributes:
         threads: The most threads worth waking. XLA's pool may have fewer.
