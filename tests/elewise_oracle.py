@@ -8,18 +8,22 @@ FLOATS = (F32, F16, BF16)
 NUMBERS = (*FLOATS, I32)
 
 
+def _double(v):
+    return np.asarray(v, np.float64)
+
+
 def _rounded_once(function):
     def expected(x, *rest, **scalars):
         if x.dtype.kind == "i":
             return function(x, *rest)
         scalars = map(np.float32, scalars.values())
-        return function(*map(np.float64, (x, *rest, *scalars))).astype(x.dtype)
+        return function(*map(_double, (x, *rest, *scalars))).astype(x.dtype)
 
     return expected
 
 
 def _truth(function):
-    return lambda *arrays: function(*map(np.float64, arrays)).astype(np.int8)
+    return lambda *arrays: function(*map(_double, arrays)).astype(np.int8)
 
 
 def _h(v):
@@ -37,38 +41,44 @@ def _sat(v, min_neg_127):
 def cast(x, out_tensor_type):
     if np.dtype(out_tensor_type).kind == "i" and x.dtype.kind != "i":
         limits = np.iinfo(out_tensor_type)
-        return np.nan_to_num(np.float64(x)).clip(limits.min, limits.max).astype(out_tensor_type)
+        return (
+            np.nan_to_num(np.asarray(x, np.float64))
+            .clip(limits.min, limits.max)
+            .astype(out_tensor_type)
+        )
     return x.astype(out_tensor_type)
 
 
 def quant(x, input_scale=1.0, input_offset=0, min_neg_127=False):
     h = _h if x.dtype == F16 else _single
-    return _sat(h(h(np.float64(x) * h(np.float32(input_scale))) + h(input_offset)), min_neg_127)
+    return _sat(
+        h(h(np.asarray(x, np.float64) * h(np.float32(input_scale))) + h(input_offset)), min_neg_127
+    )
 
 
 def quant_per_channel(x, scale, offset=0, min_neg_127=False):
     h = _single if x.dtype == F32 else _h
     if scale.size == 1:
         reciprocal = 1 / np.float32(scale).reshape(())
-        ratio = np.float64(x) * (_h(reciprocal) if x.dtype == F16 else reciprocal)
+        ratio = np.asarray(x, np.float64) * (_h(reciprocal) if x.dtype == F16 else reciprocal)
     else:
-        ratio = np.float64(x) / np.float64(scale)
+        ratio = np.asarray(x, np.float64) / np.asarray(scale, np.float64)
     return _sat(h(h(_single(ratio)) + offset), min_neg_127)
 
 
 def dequant_per_channel(q, scale, offset=0):
-    x = (np.float64(q) - offset) * np.float64(scale)
+    x = (np.asarray(q, np.float64) - offset) * np.asarray(scale, np.float64)
     return (x.clip(-65504, 65504) if scale.dtype == F16 else x).astype(scale.dtype)
 
 
 def dynamic_quant(x, asymmetric=False):
     """In float32, each step rounded."""
-    x = np.float32(x)
+    x = np.asarray(x, np.float32)
     high, low = x.max(-1, keepdims=True), x.min(-1, keepdims=True)
     span = high - low if asymmetric else abs(x).max(-1, keepdims=True)
     factor = np.where(span > 1e-12, (255 if asymmetric else 127) / span, 0)
     offset = -(high + low) * factor / 2
-    v = np.float64(x * factor + offset if asymmetric else x * factor)
+    v = np.asarray(x * factor + offset if asymmetric else x * factor, np.float64)
     q = _sat(np.copysign(np.floor(abs(v) + 0.5), v), False)
     if asymmetric:
         return q, (span / 255)[..., 0], offset[..., 0]

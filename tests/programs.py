@@ -126,7 +126,7 @@ def _explicit_sharding(x):
 
 
 def _renormed(table, indices):
-    norms = np.linalg.norm(np.float64(table), axis=1, keepdims=True)
+    norms = np.linalg.norm(np.asarray(table, np.float64), axis=1, keepdims=True)
     shrinks = np.isin(np.arange(len(table)), indices)[:, None] & (norms > 1.5)
     return np.where(shrinks, table * 1.5 / (norms + 1e-7), table)
 
@@ -220,7 +220,7 @@ def _layer(x, w, bias):
 
 
 def _expected_layer(x, w, bias):
-    x = np.float64(x)
+    x = np.asarray(x, np.float64)
     return _layer(x, w, bias), x @ w + bias + x @ w.T, x.T @ x, x.sum(0)
 
 
@@ -282,13 +282,13 @@ _PROGRAMS = [
     Program(
         "matmul",
         functools.partial(jao.matmul, relu=True),
-        lambda x, w, bias: np.maximum(np.float64(x) @ w + bias, 0),
+        lambda x, w, bias: np.maximum(np.asarray(x, np.float64) @ w + bias, 0),
         [("b, t, k", normal()), ("k, v", normal()), ("v", normal())],
     ),
     Program(
         "sin, gradient",
         _sine_and_gradient,
-        lambda x: (np.sin(np.float64(x)), np.cos(np.float64(x))),
+        lambda x: (np.sin(np.asarray(x, np.float64)), np.cos(np.asarray(x, np.float64))),
         [("b, n", lambda rng, shape, _: F32(10 ** rng.uniform(-3, 8, shape)))],
     ),
     dataclasses.replace(

@@ -18,6 +18,7 @@ from jax_ascend_ops.equality.operator import TENSOR_EQUAL
 from jax_ascend_ops.harness import tune
 from jax_ascend_ops.harness.compare import Tolerance
 from jax_ascend_ops.harness.suite import Workload
+from jax_ascend_ops.pallas.backends.cpu import native
 from tests import bag_oracle
 from tests.support import (
     GPU_OBSTACLE,
@@ -219,6 +220,15 @@ def test_the_switch_overrules_compiled_functions_and_tunings():
         assert CPU_KERNEL_CALL in program.lower(*operands).as_text()
     with pytest.raises(TypeError, match="enabled must be True or False"):
         jao.use_cpu_kernels("no")
+
+
+@cpu_kernels
+def test_a_process_that_has_loaded_very_many_kernels_takes_xla(monkeypatch):
+    function, operands = CPU_CALLS["bag"]
+    assert jao.explain(function, *operands)[-1].implementation == "pallas_cpu"
+    monkeypatch.setattr(native, "_libraries", dict.fromkeys(range(4096)))
+    call = jao.explain(function, *operands)[-1]
+    assert call.implementation == "xla" and "pad batches" in call.declined["pallas_cpu"]
 
 
 def test_with_jit_disabled():

@@ -90,6 +90,18 @@ def test_cpu_kernel_agrees_with_the_reference(case):
     assert outcome.status == "passed" or has_no_work, outcome.detail
 
 
+@cpu_kernels
+@pytest.mark.parametrize(
+    "case", cases(lambda suite, case: case is suite.cases[0] and suite.operator in WITH_CPU_KERNELS)
+)
+@pytest.mark.thorough
+def test_cpu_kernel_at_compile_time(case):
+    jax.clear_caches()
+    with jax.ensure_compile_time_eval():
+        got = case.function(*case.arrays(), implementation="pallas_cpu")
+    assert_matches(got, case.function(*case.arrays(), implementation="reference"), case.tolerance)
+
+
 def with_gradients(case, implementation):
     """The case as a function of its arrays, to flat results and flat gradients."""
 

@@ -128,8 +128,8 @@ def test_every_kernel_has_candidates_with_xla_among_them(device):
 
 @cpu_kernels
 @pytest.mark.thorough
-def test_every_cpu_kernel_has_a_sweep_that_it_takes():
-    swept, cpu = set(), NAMED_DEVICES["cpu"]
+def test_every_cpu_kernel_has_a_sweep_that_it_takes_and_a_file_can_hold(tmp_path):
+    swept, cpu, path = set(), NAMED_DEVICES["cpu"], tmp_path / "tuning.json"
     for case in (suite.cases[0] for suite in all_suites()):
         function = case.gradient if case.differentiable else case.function
         for call in tune.calls_in(Workload("", None, function, None, None, None), case.arrays()):
@@ -139,6 +139,9 @@ def test_every_cpu_kernel_has_a_sweep_that_it_takes():
             for knobs in kernel.sweep:
                 named = dataclasses.replace(call, request=tiled("pallas_cpu", **knobs))
                 assert choose(named, cpu).tiling.threads
+                entry = tuning.Entry.of(call, cpu, "pallas_cpu", knobs)
+                tuning.write(path, [entry])
+                assert tuning.read(path) == [entry]
                 swept.add(call.operator.name)
     assert len(swept) == 9
 

@@ -176,7 +176,7 @@ def embedding_renorm(
         indices: Integers in [0, V), of any shape. Under a trace, others are skipped.
         max_norm: A scalar, not negative; it may be traced.
         norm_type: The p of the p-norm: positive, or `float("inf")`.
-        implementation: None for the best one here, or a name such as "xla" or "pallas_cpu".
+        implementation: None for the best one here, "xla" or "reference".
     """
     weight, indices = checks.check_table_and_indices(weight, indices)
     max_norm = checks.check_max_norm(max_norm)

@@ -57,11 +57,22 @@ def _implementation(call: Call, choice: Choice) -> Callable[..., list[jax.Array]
 
 
 def _map_in_turn(function: Callable[..., Any], batched: Sequence[bool], *operands: Any) -> Any:
+    """FP8 is sliced and stacked as bytes: XLA's CPU would convert it, and rewrite its NaNs."""
+    result_dtypes: list[Any] = []
+
+    def as_bytes_if_fp8(x: jax.Array) -> jax.Array:
+        is_fp8 = jnp.issubdtype(x.dtype, jnp.floating) and jnp.finfo(x.dtype).bits == 8
+        return x.view(jnp.uint8) if is_fp8 else x
+
     def one(slices: list[Any]) -> Any:
         pairs = zip(operands, slices, strict=True)
-        return function(*(whole if piece is None else piece for whole, piece in pairs))
+        results = function(*(x if piece is None else piece.view(x.dtype) for x, piece in pairs))
+        result_dtypes[:] = [result.dtype for result in results]
+        return list(map(as_bytes_if_fp8, results))
 
-    return lax.map(one, [x if each else None for x, each in zip(operands, batched, strict=True)])
+    pairs = zip(operands, batched, strict=True)
+    stacked = lax.map(one, [as_bytes_if_fp8(x) if each else None for x, each in pairs])
+    return [x.view(dtype) for x, dtype in zip(stacked, result_dtypes, strict=True)]
 
 
 def _abstract_eval(*avals: Any, call: Call) -> list[Any]:

@@ -9,7 +9,7 @@ import jax
 from jax_ascend_ops.core.device import ASSUMED_DEVICES, Device
 from jax_ascend_ops.core.inputs import as_flag
 from jax_ascend_ops.pallas import compat
-from jax_ascend_ops.pallas.backends.cpu import host
+from jax_ascend_ops.pallas.backends.cpu import host, native
 
 
 def _no_reason(device: Device) -> None:
@@ -72,7 +72,9 @@ def use_cpu_kernels(enabled: bool) -> None:
 
 
 def _cpu_disabled(device: Device) -> str | None:
-    return None if _cpu_kernels_enabled else "use_cpu_kernels(False) has turned the CPU kernels off"
+    if not _cpu_kernels_enabled:
+        return "use_cpu_kernels(False) has turned the CPU kernels off"
+    return native.crowded_reason()
 
 
 def _cpu_obstacle(device: Device) -> str | None:

@@ -15,11 +15,17 @@ from jax_ascend_ops.pallas.backends.cpu.tiling import (
 )
 from jax_ascend_ops.pallas.tiling import require_32_bit, require_elements, round_up
 
-CPU_SWEEP = ({"tile": 16}, {"tile": 64}, {"block": 2**16}, {"by_lookup": True})
-
 _ELEMENT_COST = 8  # in bytes streamed
 _WHOLE_LINES = 64  # elements
 _LOOKUP_FROM = 2**19  # elements, from which filling the table pays
+_NEVER = 2**31
+
+CPU_SWEEP = (
+    {"tile": 16},
+    {"tile": 64},
+    {"block": 2**16},
+    *({"lookup_from": n} for n in (1, _NEVER)),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -44,7 +50,7 @@ def cpu_map(
     *,
     block: int | None = None,
     tile: int = 32,
-    by_lookup: bool | None = None,
+    lookup_from: int | None = None,
     threads: int | None = None,
 ) -> CpuMapTiling:
     require_32_bit(dtype)
@@ -52,13 +58,13 @@ def cpu_map(
     cost = size * _ELEMENT_COST
     least = round_up(size // blocks_for(cost), _WHOLE_LINES)
     block = min(block or items_per_block(size, dtype.itemsize, least), size)
-    if by_lookup is None:
+    if lookup_from is None:
         # Lookups go one by one, and 512-bit vectors compute the function sooner.
-        by_lookup = size >= _LOOKUP_FROM and not host.has_512_bit_vectors()
+        lookup_from = _NEVER if host.has_512_bit_vectors() else _LOOKUP_FROM
     return CpuMapTiling(
         threads=threads or threads_for(cost),
         slower=if_tiny(size),
         block=block,
         tile=power_of_two_within(min(tile, block)),
-        by_lookup=dtype.itemsize == 2 and by_lookup,
+        by_lookup=dtype.itemsize == 2 and size >= lookup_from,
     )

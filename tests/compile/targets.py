@@ -117,5 +117,5 @@ def _gpu(name):
 def _tpu(name):
     routes = pathlib.Path("/proc/net/route").read_text().splitlines()[1:]
     if routes:
-        raise RuntimeError("libtpu asks a cloud metadata server as it loads; use unshare -n")
+        raise RuntimeError("libtpu asks a cloud metadata server as it loads; use .ci/compile")
     return topologies.get_topology_desc(f"{name}:2x2", "tpu").devices[0]

@@ -58,6 +58,18 @@ def test_a_typed_cache_is_written_in_place_and_keeps_every_other_bit(mode, dtype
     )
 
 
+def test_under_vmap_a_typed_cache_keeps_every_other_bit():
+    old = np.resize(np.arange(256, dtype=np.uint8), (2, 1, 16, 1, 32))
+    write = functools.partial(
+        jao.indexer_quant_cache,
+        x=np.ones((1, 32), F32),
+        slot_mapping=[0],
+        implementation="pallas_cpu",
+    )
+    written, _ = jax.vmap(write)(old.view(jnp.float8_e5m2), np.zeros((2, 1, 16, 1, 1), F32))
+    assert_matches(np.asarray(written).view(np.uint8)[:, :, 1:], old[:, :, 1:])
+
+
 @pytest.mark.parametrize(
     "dtype", [*test_tensor_equal.FLOATS, *test_tensor_equal.INTEGERS, "f8", bool]
 )
@@ -110,9 +122,7 @@ def test_one_huge_angle_is_found_anywhere_in_a_block():
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 def test_looking_up_gives_the_bits_of_computing(name, dtype):
     x = np.random.default_rng(0).permutation(np.arange(2**16 + 13).astype(np.uint16)).view(dtype)
-    results = [
-        test_trig.run(name, x, tiled("pallas_cpu", by_lookup=each)) for each in (True, False)
-    ]
+    results = [test_trig.run(name, x, tiled("pallas_cpu", lookup_from=each)) for each in (1, 2**31)]
     assert_matches(*results)
 
 

@@ -1,5 +1,6 @@
 """`launch`: the CPU's counterpart of `pallas_call`."""
 
+import concurrent.futures
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -127,11 +128,16 @@ def _trace(structure: Any, types: Sequence[jax.ShapeDtypeStruct], body: Callable
     def flat_body(block: jax.Array, *refs: Any) -> None:
         body(block, *structure.unflatten(refs))
 
-    refs = [jax.ref.AbstractRef(jax.core.ShapedArray(x.shape, x.dtype)) for x in types]
-    # The same kernel comes out whatever the caller's mesh, and its 64-bit mode if that can be off.
-    is_wide = any(x.dtype.itemsize == 8 for x in types)
-    with jax.enable_x64(is_wide), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return jax.make_jaxpr(flat_body)(jax.ShapeDtypeStruct((), np.int32), *refs)
+    def trace() -> Any:
+        refs = [jax.ref.AbstractRef(jax.core.ShapedArray(x.shape, x.dtype)) for x in types]
+        no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+        with jax.enable_x64(any(x.dtype.itemsize == 8 for x in types)), no_mesh:
+            return jax.make_jaxpr(flat_body)(jax.ShapeDtypeStruct((), np.int32), *refs)
+
+    # The same kernel must come out whatever the caller's settings. They belong to its thread, and
+    # `jax.ensure_compile_time_eval`, which would run parts of the body, has no public off switch.
+    with concurrent.futures.ThreadPoolExecutor(1) as other_thread:
+        return other_thread.submit(trace).result()
 
 
 def _abstract_eval(*operands: Any, result_types: Any, **_: Any) -> list[Any]:

@@ -17,6 +17,18 @@ _lock = threading.RLock()
 # Loaded code stays for the life of the process: XLA cannot unregister a target, and a task of its
 # pool may start after the call has returned.
 _libraries: dict[str, Any] = {}
+# Each kernel holds about 120 KB and three memory mappings, of which Linux allows 65,530.
+_MOST_AUTOMATIC_KERNELS = 4096
+
+
+def crowded_reason() -> str | None:
+    """Says so if this process should load no more kernels than it is asked to."""
+    if len(_libraries) < _MOST_AUTOMATIC_KERNELS:
+        return None
+    return (
+        f"this process has loaded {_MOST_AUTOMATIC_KERNELS} CPU kernels, one for each set of "
+        "shapes, and cannot unload them; pad batches to a few sizes"
+    )
 
 
 @functools.cache
