@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ascend_ops import elewise
+from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.inputs import as_array, device_dtype, is_empty, is_static
-from jax_ascend_ops.elewise import _inputs
-from jax_ascend_ops.elewise._table import CAST_KERNELS, INT8, ROWS, TAGS, Row
+from jax_ascend_ops.elewise import checks
+from jax_ascend_ops.elewise.table import CAST_KERNELS, INT8, ROWS, TAGS, Row
 
 __all__ = ["ElewiseParam", "ElewiseType", "Kernel", "LaunchParam", "TensorDesc", "get_op_by_name"]
 
@@ -131,7 +132,9 @@ class Kernel:
             "output", launch.outputs, [(dtype,) for dtype in outputs]
         )
 
-    def __call__(self, *inputs: Any, implementation: str | None = None, **fields: Any) -> Any:
+    def __call__(
+        self, *inputs: Any, implementation: ImplementationName | None = None, **fields: Any
+    ) -> Any:
         """What the `elewise` function returns.
 
         Args:
@@ -144,12 +147,12 @@ class Kernel:
         row = self._row
         if len(inputs) != row.inputs and (len(inputs), row.inputs) != (2, 3):
             raise TypeError(f"{self.name} takes {row.inputs} inputs; got {len(inputs)}")
-        arrays = [x if _inputs.is_weak(x) or x is None else as_array("an input", x) for x in inputs]
-        typed = [None if x is None or _inputs.is_weak(x) else x for x in arrays]
+        arrays = [x if checks.is_weak(x) or x is None else as_array("an input", x) for x in inputs]
+        typed = [None if x is None or checks.is_weak(x) else x for x in arrays]
         if refusal := self._input_refusal(typed, narrowed=True):
             raise TypeError(f"{self.name} cannot run this: {refusal}")
         if typed[0] is None and (row.inputs != 2 or typed[1] is None):  # only Python numbers
-            arrays[0] = _inputs.operand("input 0", arrays[0], row.dtypes, row.kernels[self.name][0])
+            arrays[0] = checks.operand("input 0", arrays[0], row.dtypes, row.kernels[self.name][0])
         param = dataclasses.replace(self._param, **fields)
         for name in fields.keys() - row.fields:
             if (

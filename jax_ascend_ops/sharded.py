@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_ascend_ops.bag import checks, differentiable, shards
 from jax_ascend_ops.bag.bags import Bags
 from jax_ascend_ops.core import inputs, meshes
+from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.operator import Request
 
 __all__ = ["embedding_bag"]
@@ -27,7 +28,7 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
     scale_grad_by_freq: bool = False,
-    implementation: str | None = None,
+    implementation: ImplementationName | None = None,
 ) -> jax.Array:
     """`jao.embedding_bag` for a table that is split by rows, with the same arguments and rules.
 

@@ -21,7 +21,7 @@ plgpu: Any = _LazyModule("jax.experimental.pallas.mosaic_gpu")
 pltpu: Any = _LazyModule("jax.experimental.pallas.tpu")
 
 
-def gpu_version_obstacle() -> str | None:
+def gpu_unsupported_reason() -> str | None:
     """Why this JAX cannot build our GPU kernels, or None."""
     if jax.__version_info__ < (0, 11, 2):
         return f"the GPU kernels need jax 0.11.2 or later (Python 3.12); this is {jax.__version__}"

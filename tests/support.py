@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import pytest
 
 from jax_ascend_ops.core.operator import Request
-from jax_ascend_ops.harness.check import compiled_implementations
-from jax_ascend_ops.harness.compare import EXACT, compare
 from jax_ascend_ops.pallas import compat
+from jax_ascend_ops.testing.comparison import EXACT, compare
+from jax_ascend_ops.testing.outcome import compiled_implementations
 
 ROOT = pathlib.Path(__file__).parents[1]
 VECTORS = ROOT.parent / "shared" / "vectors"
 
-GPU_OBSTACLE = compat.gpu_version_obstacle()
+GPU_UNSUPPORTED_REASON = compat.gpu_unsupported_reason()
 needs_gpu_kernels = pytest.mark.gpu_kernels
 cpu_kernels = pytest.mark.cpu_kernels
 on_cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about the CPU")

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ascend_ops as jao
-from jax_ascend_ops.core.device import NAMED_DEVICES, declared, local_device
+from jax_ascend_ops.core.device import NAMED_DEVICES, declare_tpu_kind, local_device
 from jax_ascend_ops.core.implementations import COMPILED_KERNELS
-from tests import elewise_oracle
 from tests.compile.targets import GPUS, TPUS, Target
+from tests.elewise import oracle as elewise_oracle
 from tests.support import ROOT, spec
 
 PAGE = ROOT / "docs/support.md"
@@ -124,7 +124,7 @@ def cell(function, arrays, column):
     named = functools.partial(function, implementation=kernel)
     types = jax.tree.map(lambda x: spec(x.shape, x.dtype), arrays)
     if column in TPUS and importlib.util.find_spec("libtpu") is None:
-        with declared(NAMED_DEVICES[column]):
+        with declare_tpu_kind(NAMED_DEVICES[column]):
             lowered = jax.jit(named).trace(*types).lower(lowering_platforms=("tpu",))
         assert "tpu_custom_call" in lowered.as_text()
         return "lowered"

@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jax_ascend_ops.bag import checks, differentiable
+from jax_ascend_ops.bag import checks, differentiable, shape_rule
 from jax_ascend_ops.bag.bags import Bags
 from jax_ascend_ops.bag.checks import Options
 from jax_ascend_ops.bag.row_wise import RENORM
 from jax_ascend_ops.core import floats, meshes
 from jax_ascend_ops.core.dispatch import compute
-from jax_ascend_ops.core.indexing import narrow
+from jax_ascend_ops.core.implementations import ImplementationName
+from jax_ascend_ops.core.indexing import saturate_to_int32
+from jax_ascend_ops.core.infer_shapes import with_shape_rule
 from jax_ascend_ops.core.operator import Request
 
 
@@ -41,6 +43,7 @@ jax.export.register_namedtuple_serialization(
 )
 
 
+@with_shape_rule(shape_rule.bag)
 def embedding_bag(
     weight: Any,
     indices: Any,
@@ -51,7 +54,7 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
     scale_grad_by_freq: bool = False,
-    implementation: str | None = None,
+    implementation: ImplementationName | None = None,
 ) -> jax.Array:
     """Looks up rows of a table and pools each bag of them (CANN's EmbeddingBag).
 
@@ -71,7 +74,7 @@ def embedding_bag(
         padding_idx: A row that is left out of every bag. Negative values count from the end, so
             CANN's -1 is None here.
         scale_grad_by_freq: Divide each row's gradient by the number of times that it occurs.
-        implementation: None for the best one here, or a name.
+        implementation: None to choose automatically, or "reference", "xla", "pallas_cpu", ...
 
     Returns:
         [B, D] of the dtype of `weight`, differentiable in `weight` and `per_sample_weights`. Under
@@ -93,6 +96,7 @@ def embedding_bag(
     return _pool(*arrays, options=options, request=Request.of(implementation))
 
 
+@with_shape_rule(shape_rule.bag)
 def embedding_bag_with_aux(
     weight: Any,
     indices: Any,
@@ -103,7 +107,7 @@ def embedding_bag_with_aux(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
     scale_grad_by_freq: bool = False,
-    implementation: str | None = None,
+    implementation: ImplementationName | None = None,
 ) -> EmbeddingBagResult:
     """`embedding_bag` with all of CANN's outputs: (y, offset2bag, bag_size, max_indices)."""
     arrays, options = checks.check_bag(
@@ -119,6 +123,7 @@ def embedding_bag_with_aux(
     return _pool_with_aux(*arrays, options=options, request=Request.of(implementation))
 
 
+@with_shape_rule(shape_rule.sparse_gradient)
 def embedding_bag_sparse_grad(
     cotangent: Any,
     weight: Any,
@@ -130,7 +135,7 @@ def embedding_bag_sparse_grad(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
     scale_grad_by_freq: bool = False,
-    implementation: str | None = None,
+    implementation: ImplementationName | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The gradient of `embedding_bag` in `weight`, for the touched rows only.
 
@@ -158,13 +163,14 @@ def embedding_bag_sparse_grad(
     return _sparse_grad(cotangent, *arrays, options=options, request=Request.of(implementation))
 
 
+@with_shape_rule(shape_rule.renorm)
 def embedding_renorm(
     weight: Any,
     indices: Any,
     max_norm: Any,
     *,
     norm_type: float = 2.0,
-    implementation: str | None = None,
+    implementation: ImplementationName | None = None,
 ) -> jax.Array:
     """The table after PyTorch's `max_norm` step, which that library does in place.
 
@@ -191,7 +197,7 @@ def _y_spec(weight: jax.Array, indices: jax.Array) -> PartitionSpec:
     """On an explicit mesh, y is split as the bags and the table's columns are."""
     by_bag = meshes.spec_of(indices)[0] if indices.ndim == 2 else None
     by_column = meshes.spec_of(weight)[1]
-    return PartitionSpec(by_bag, None if meshes.overlap(by_bag, by_column) else by_column)
+    return PartitionSpec(by_bag, None if meshes.share_an_axis(by_bag, by_column) else by_column)
 
 
 _jit_bag = functools.partial(jax.jit, static_argnames=("options", "request"))
@@ -208,7 +214,7 @@ def _pool(weight: Any, indices: Any, *lists: Any, options: Options, request: Req
             False,
         )[0]
 
-    return meshes.on_any_mesh(pool, _y_spec(weight, indices), weight, indices, *lists)
+    return meshes.with_auto_axes(pool, _y_spec(weight, indices), weight, indices, *lists)
 
 
 @_jit_bag
@@ -233,7 +239,7 @@ def _pool_with_aux(
     y_spec = _y_spec(weight, indices)
     by_bag = PartitionSpec(y_spec[0])
     specs = EmbeddingBagResult(y_spec, by_bag, by_bag, y_spec if is_max else PartitionSpec())  # type: ignore[arg-type]
-    return meshes.on_any_mesh(pool, specs, weight, indices, offsets, scales)
+    return meshes.with_auto_axes(pool, specs, weight, indices, offsets, scales)
 
 
 @_jit_bag
@@ -245,15 +251,15 @@ def _sparse_grad(
         return differentiable.sparse_gradient(cotangent, table, bags, options, request)
 
     specs = PartitionSpec(), PartitionSpec(None, meshes.spec_of(weight)[1])
-    return meshes.on_any_mesh(gradient, specs, cotangent.astype(weight.dtype), weight, *lists)
+    return meshes.with_auto_axes(gradient, specs, cotangent.astype(weight.dtype), weight, *lists)
 
 
 @functools.partial(jax.jit, static_argnames=("norm_type", "request"))
 def _renorm(weight: Any, indices: Any, max_norm: Any, *, norm_type: float, request: Request) -> Any:
     def renorm(table: Any, indices: Any, max_norm: Any) -> jax.Array:
         max_norm = max_norm.astype(floats.accumulator_dtype(table.dtype))
-        rows = narrow(indices).reshape(-1)
+        rows = saturate_to_int32(indices).reshape(-1)
         return compute(RENORM, request, table, rows, max_norm, norm_type=norm_type)
 
     spec = PartitionSpec(*meshes.spec_of(weight))
-    return meshes.on_any_mesh(renorm, spec, weight, indices, max_norm)
+    return meshes.with_auto_axes(renorm, spec, weight, indices, max_norm)

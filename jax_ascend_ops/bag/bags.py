@@ -9,7 +9,7 @@ from jax import lax
 from jax_ascend_ops.bag.bounds import BOUNDS
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.dispatch import compute
-from jax_ascend_ops.core.indexing import int32, iota, narrow, take
+from jax_ascend_ops.core.indexing import int32, iota, saturate_to_int32, take
 from jax_ascend_ops.core.inputs import is_empty
 from jax_ascend_ops.core.operator import Request
 
@@ -37,12 +37,12 @@ class Bags(NamedTuple):
     ) -> "Bags":
         """From the public functions' arguments."""
         if indices.ndim == 2:
-            return cls(narrow(indices), None, scales)
-        operands = narrow(offsets), int32(indices.shape[0])
+            return cls(saturate_to_int32(indices), None, scales)
+        operands = saturate_to_int32(offsets), int32(indices.shape[0])
         bounds = compute(
-            BOUNDS, request.passed_to(BOUNDS), *operands, append_end=not include_last_offset
+            BOUNDS, request.for_step(BOUNDS), *operands, append_end=not include_last_offset
         )
-        return cls(narrow(indices), bounds, scales)
+        return cls(saturate_to_int32(indices), bounds, scales)
 
     @property
     def count(self) -> Any:

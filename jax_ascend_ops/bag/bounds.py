@@ -37,5 +37,5 @@ BOUNDS = Operator(
     reference=_in_jnp,
     xla=Backend.untiled(_in_jnp),
     kernels={"cpu": Backend(_plan_cpu, lambda _, *x, **named: running_bounds(*x, **named))},
-    explained=False,
+    is_internal=True,
 )

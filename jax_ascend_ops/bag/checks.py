@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_ascend_ops.bag.bags import MAX_POSITIONS
 from jax_ascend_ops.core import inputs
-from jax_ascend_ops.core.inputs import Array
+from jax_ascend_ops.core.types import Array
 from jax_ascend_ops.pallas import compat
 
 MODES = ("sum", "mean", "max")
@@ -58,12 +58,12 @@ def check_table_and_indices(weight: Any, indices: Any) -> tuple[Array, Array]:
 
 def check_index_values(indices: Array, rows: Any, used: int | None = None) -> None:
     """Raises if the first `used` indices (default: all) are known and one is outside the table."""
-    values = inputs.concrete(indices)
+    values = inputs.concrete_values(indices)
     if values is None or values.size == 0:
         return
     limit = rows if inputs.is_static(rows) else _INT32_MAX
     flat = values.reshape(-1)[:used]
-    if not inputs.all_below(flat, limit):
+    if not inputs.all_in_range(flat, limit):
         first = int(np.argmax((flat < 0) | (flat >= limit)))
         where = ", ".join(map(str, np.unravel_index(first, values.shape)))
         raise ValueError(
@@ -107,7 +107,7 @@ def check_bag(
         used = _check_offsets(offsets, indices.shape[0], options.include_last_offset)
     check_index_values(indices, weight.shape[0], used)
     if used == 0:  # none was checked
-        indices = inputs.without_wrapping(indices)
+        indices = inputs.clip_before_narrowing(indices)
     return (weight, indices, offsets, scales), options
 
 
@@ -156,7 +156,7 @@ def _check_offsets(offsets: Array, positions: Any, include_last_offset: bool) ->
                 "with include_last_offset, a symbolic length of offsets must be declared as the "
                 f"number of bags plus one, such as 'b + 1'; got '{offsets.shape[0]}'"
             ) from None
-    values = inputs.concrete(offsets)
+    values = inputs.concrete_values(offsets)
     if values is None:
         return 0 if include_last_offset else None
     if values.item(0) != 0:
@@ -192,7 +192,7 @@ def check_max_norm(max_norm: Any) -> Array:
     max_norm = inputs.as_array("max_norm", max_norm)
     if max_norm.ndim != 0 or jnp.iscomplexobj(max_norm):
         raise ValueError(f"max_norm must be a real scalar; got {max_norm.dtype}{max_norm.shape}")
-    value = inputs.concrete(max_norm)
+    value = inputs.concrete_values(max_norm)
     if value is not None and not value >= 0:
         raise ValueError(f"max_norm must be 0 or more; got {value}")
     return max_norm

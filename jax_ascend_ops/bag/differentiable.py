@@ -75,7 +75,7 @@ def _forward_and_residuals(
 
 def _gradient(operator: Operator, forward: Request, *operands: Any, **attributes: Any) -> Any:
     # The XLA gradients take the forward pass's knobs, with which tests choose their strategy.
-    request = forward if forward.implementation is XLA else forward.passed_to(operator)
+    request = forward if forward.implementation is XLA else forward.for_step(operator)
     return compute(operator, request, *operands, **attributes)
 
 

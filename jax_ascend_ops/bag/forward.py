@@ -14,10 +14,10 @@ from jax_ascend_ops.bag.tiles import RowPooling
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota
 from jax_ascend_ops.core.inputs import is_static
-from jax_ascend_ops.core.operator import Backend, Operator
-from jax_ascend_ops.pallas import bag_tiling
-from jax_ascend_ops.pallas.gpu import bag as gpu_bag
-from jax_ascend_ops.pallas.tpu import bag as tpu_bag
+from jax_ascend_ops.core.operator import Backend, Operator, TuningKey
+from jax_ascend_ops.pallas.bag import gpu as gpu_bag
+from jax_ascend_ops.pallas.bag import tiling as bag_tiling
+from jax_ascend_ops.pallas.bag import tpu as tpu_bag
 
 
 def _result_types(
@@ -119,7 +119,9 @@ EMBEDDING_BAG = Operator(
             functools.partial(_plan_kernel, bag_tiling.tpu_bag),
             functools.partial(_run_kernel, tpu_bag.pool_bags),
             bag_tiling.TPU_BAG_SWEEP,
+            reason_to_avoid="this version of the kernel has not been compiled for a TPU",
         ),
     },
     fold_batch=_fold_batch,
+    tuning_key=TuningKey(ignored=("table_is_computed",)),
 )

@@ -11,8 +11,8 @@ from jax_ascend_ops.bag.tiles import gradient_term
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.operator import Backend
-from jax_ascend_ops.pallas import bag_tiling
-from jax_ascend_ops.pallas.gpu.segments import sum_runs
+from jax_ascend_ops.pallas.bag_gradient import tiling as gradient_tiling
+from jax_ascend_ops.pallas.bag_gradient.gpu import sum_runs
 
 
 def _plan(
@@ -25,9 +25,9 @@ def _plan(
     padding_idx: int | None,
     scale_grad_by_freq: bool,
     **knobs: Any,
-) -> bag_tiling.GpuSegmentTiling:
+) -> gradient_tiling.GpuSegmentTiling:
     table_shape, bags = (table_rows, cotangent.shape[1]), cotangent.shape[0]
-    return bag_tiling.gpu_segments(table_shape, cotangent.dtype, indices.size, bags, **knobs)
+    return gradient_tiling.gpu_segments(table_shape, cotangent.dtype, indices.size, bags, **knobs)
 
 
 def _sum_by_target(
@@ -62,5 +62,5 @@ def _sparse(tiling: Any, *operands: Any, interpret: bool, **attributes: Any) -> 
     return jnp.where(firsts == iota(size), shares.rows, int32(table_rows)), totals
 
 
-DENSE = Backend(_plan, _dense, bag_tiling.GPU_SEGMENT_SWEEP)
-SPARSE = Backend(_plan, _sparse, bag_tiling.GPU_SEGMENT_SWEEP)
+DENSE = Backend(_plan, _dense, gradient_tiling.GPU_SEGMENT_SWEEP)
+SPARSE = Backend(_plan, _sparse, gradient_tiling.GPU_SEGMENT_SWEEP)

@@ -14,7 +14,7 @@ from jax_ascend_ops.bag.shares import Shares, first_by_row
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty, is_static
-from jax_ascend_ops.core.operator import Backend, Operator
+from jax_ascend_ops.core.operator import Backend, Operator, TuningKey
 
 _CHUNK = 1024  # positions in one step of a CPU loop
 # Finding repeats costs a CPU about 2 ns a table row by lookup, and 300 ns a position by sorting.
@@ -175,6 +175,7 @@ DENSE_GRADIENT = Operator(
     _dense_reference,
     Backend(_plan_dense, _dense_xla),
     {"cpu": cpu_kernels.DENSE_GRADIENT, "cuda": gradient_kernel.DENSE},
+    tuning_key=TuningKey(sizes=("table_rows",)),
 )
 SPARSE_GRADIENT = Operator(
     "embedding_bag_sparse_grad",
@@ -182,4 +183,5 @@ SPARSE_GRADIENT = Operator(
     _sparse_reference,
     Backend(_plan, _sparse_xla),
     {"cpu": cpu_kernels.SPARSE_GRADIENT, "cuda": gradient_kernel.SPARSE},
+    tuning_key=TuningKey(sizes=("table_rows",)),
 )

@@ -69,9 +69,9 @@ def _winners(rows: jax.Array, usable: jax.Array, owners: jax.Array, firsts: jax.
     positions, bags = iota(rows.shape[0]), firsts.shape[0]
     owners = jnp.where(usable, owners, -1)
     is_first = positions == take(firsts, owners)
-    ranks = floats.rank(floats.to_bits(rows), rows.dtype, nan_wins=is_first[:, None])
+    ranks = floats.argmax_key(floats.to_bits(rows), rows.dtype, nan_is_greatest=is_first[:, None])
     is_best = ranks == take(jax.ops.segment_max(ranks, owners, bags), owners)
-    is_best &= ranks > floats.lowest_rank(rows.dtype)
+    is_best &= ranks > floats.lowest_sort_key(rows.dtype)
     none = int32(rows.shape[0])
     winners = jax.ops.segment_min(jnp.where(is_best, positions[:, None], none), owners, bags)
     return jnp.where(winners < none, winners, -1)

@@ -43,8 +43,10 @@ def merge(
         return lax.psum(partial, axes).astype(dtype), None
 
     # A NaN has won on a device only if it stands in its bag's first row.
-    ranks = floats.rank(floats.to_bits(lax.stop_gradient(partial)), dtype, nan_wins=True)
-    ranks = jnp.where(winners >= 0, ranks, floats.lowest_rank(dtype))
+    ranks = floats.argmax_key(
+        floats.to_bits(lax.stop_gradient(partial)), dtype, nan_is_greatest=True
+    )
+    ranks = jnp.where(winners >= 0, ranks, floats.lowest_sort_key(dtype))
     is_best = (winners >= 0) & (ranks == lax.pmax(ranks, axes))
     first = lax.pmin(jnp.where(is_best, winners, NO_POSITION), axes)
     return _from_owner(axes, partial, winners == first), jnp.where(first == NO_POSITION, -1, first)

@@ -32,7 +32,7 @@ class RowPooling:
 
     def start(self, zeros: jax.Array) -> _State:
         winners = jnp.full(zeros.shape, -1, jnp.int32) if self.find_winners else None
-        lowest, rank_dtype = floats.lowest_rank(zeros.dtype), floats.bits_dtype(zeros.dtype)
+        lowest, rank_dtype = floats.lowest_sort_key(zeros.dtype), floats.bits_dtype(zeros.dtype)
         ranks = jnp.full(zeros.shape, lowest, rank_dtype) if self.mode == "max" else None
         settled = None if self.mode == "max" else zeros
         return _State(zeros, settled, ranks, winners, kept=jnp.int32(0), bad=jnp.int32(0))
@@ -54,7 +54,9 @@ class RowPooling:
             keep, bad = keep & ~bad, False
         value, best_rank, winners = state.value, state.best_rank, state.winners
         if best_rank is not None:
-            rank = floats.rank(floats.to_bits(row), row.dtype, nan_wins=state.kept == 0)
+            rank = floats.argmax_key(
+                floats.to_bits(row), row.dtype, nan_is_greatest=state.kept == 0
+            )
             rank = _where(keep, rank, best_rank)
             wins, best_rank = rank > best_rank, jnp.maximum(rank, best_rank)
             value = jnp.where(wins, row, value)

@@ -95,7 +95,7 @@ def _maximum(
     limits = np.iinfo(bits_dtype)
 
     def rank(slot: Slot) -> jax.Array:
-        return floats.rank(floats.to_bits(slot.rows), dtype)
+        return floats.argmax_key(floats.to_bits(slot.rows), dtype)
 
     best = reduce(Fold(rank, jnp.maximum, bits_dtype.type(limits.min), limits.max))
 

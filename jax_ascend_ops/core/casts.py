@@ -1,27 +1,26 @@
-"""Conversions that mean the same in XLA and in every kernel compiler."""
-
-from typing import Any
+"""Dtype conversions that give the same result in XLA and in every kernel compiler."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jax_ascend_ops.core import floats
 
 
-def is_float(dtype: Any) -> bool:
+def is_float(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
 def widen(tile: jax.Array) -> jax.Array:
-    """Numbers of under 32 bits as float32 or int32."""
+    """Converts floats narrower than 32 bits to float32, and such integers to int32."""
     if tile.dtype == np.bool_ or tile.dtype.itemsize >= 4:
         return tile
     return tile.astype(jnp.float32 if is_float(tile.dtype) else jnp.int32)
 
 
-def cast_tile(tile: jax.Array, dtype: Any) -> jax.Array:
-    """`astype` as XLA defines it, between dtypes of up to 32 bits, by way of 32 bits."""
+def cast_tile(tile: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`astype` as XLA defines it, between dtypes of up to 32 bits, through a 32-bit type."""
     if tile.dtype == dtype:
         return tile
     wide = widen(tile)
@@ -31,7 +30,7 @@ def cast_tile(tile: jax.Array, dtype: Any) -> jax.Array:
         ones = jnp.ones(tile.shape, jnp.float32 if is_float(dtype) else jnp.int32)
         wide = jnp.where(tile, ones, jnp.zeros_like(ones))
     elif is_float(dtype) and not is_float(tile.dtype):
-        # Without the sum, Mosaic GPU takes int8 to bfloat16 in a way that only Hopper has.
+        # Adding 0 stops Mosaic GPU from using an int8-to-bfloat16 instruction that only Hopper has.
         wide = wide.astype(jnp.float32) + 0.0
     elif is_float(tile.dtype) and not is_float(dtype):
         wide = _truncate(wide, np.iinfo(dtype).bits)
@@ -39,7 +38,10 @@ def cast_tile(tile: jax.Array, dtype: Any) -> jax.Array:
 
 
 def _truncate(x: jax.Array, width: int) -> jax.Array:
-    """Towards zero, saturating; NaN gives 0. Mosaic's own conversion does not compile for a T4."""
+    """Converts float32 to a `width`-bit integer held in int32: towards zero, saturating, NaN to 0.
+
+    It works on the bits, because Mosaic's own conversion does not compile for a T4.
+    """
     bits = floats.to_bits(x)
     size, sign = floats.magnitude(bits, jnp.float32), bits >> 31
     shift = jnp.clip(157 - (size >> 23), 0, 31)

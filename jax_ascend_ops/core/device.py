@@ -1,9 +1,8 @@
-"""Descriptions of the devices that programs are planned for."""
+"""Descriptions of the devices for which implementations are chosen."""
 
 import contextlib
 import dataclasses
 import re
-from typing import Any
 
 import jax
 
@@ -15,7 +14,7 @@ class Device:
     Attributes:
         platform: JAX's lowering platform: "cpu", "cuda", "tpu", ...
         kind: JAX's `device_kind`.
-        multiprocessors: A GPU's. Where the chip is not at hand, those of an H100 SXM.
+        multiprocessors: How many a GPU has. If the chip is not present, an H100 SXM's count.
         partitioned: Whether XLA will split the call over several such devices.
         exported: Whether the program is exported, and so may be compiled by any later XLA.
     """
@@ -41,8 +40,8 @@ NAMED_DEVICES = {
     "v6e": Device("tpu", "TPU v6 lite"),
 }
 
-# What is planned for when nothing says which chip: in an interpreter, or in an export made on a
-# machine without one. Mosaic GPU itself assumes Hopper there.
+# The chips to assume when nothing names one: in an interpreter, or in an export made on a machine
+# without an accelerator. Mosaic GPU itself assumes Hopper there.
 ASSUMED_DEVICES = {"cuda": NAMED_DEVICES["h100"], "tpu": NAMED_DEVICES["v5e"]}
 
 
@@ -80,7 +79,7 @@ def lowering_device(platform: str) -> Device:
     return ASSUMED_DEVICES.get(platform, Device(platform, platform))
 
 
-def declared(device: Device) -> contextlib.AbstractContextManager[Any]:
+def declare_tpu_kind(device: Device) -> contextlib.AbstractContextManager[object]:
     """A context that names the chip to Mosaic TPU, which does not lower without knowing it."""
     mesh = jax.sharding.get_abstract_mesh()
     known = mesh.abstract_device

@@ -3,22 +3,25 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
+from jax.typing import DTypeLike
 
 from jax_ascend_ops.core import meshes
 from jax_ascend_ops.core.choice import Choice, choose, reference_choice
-from jax_ascend_ops.core.device import NAMED_DEVICES, declared, lowering_device
-from jax_ascend_ops.core.implementations import COMPILED_KERNELS
+from jax_ascend_ops.core.device import NAMED_DEVICES, declare_tpu_kind, lowering_device
+from jax_ascend_ops.core.implementations import COMPILED_KERNELS, REFERENCE
 from jax_ascend_ops.core.operator import Call, Operator, Request
+from jax_ascend_ops.core.types import PyTree
 
-# Computes `call` from the operands that are present.
+# Computes `call` from the flat arrays of its operands.
 operator_p = Primitive("ascend_op")
 operator_p.multiple_results = True
 
@@ -26,22 +29,25 @@ operator_p.multiple_results = True
 inline_mark_p = Primitive("ascend_op_inline")
 
 
-def compute(operator: Operator, request: Request, *operands: Any, **attributes: Any) -> Any:
-    """Applies `operator` to checked operands."""
-    types = tuple(None if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
+def compute(
+    operator: Operator, request: Request, *operands: PyTree, **attributes: Hashable
+) -> PyTree:
+    """Applies `operator` to checked operands, and returns what its `result_types` describes."""
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
     call = Call(operator, request, tuple(attributes.items()), types)
-    present = meshes.vary_together([x for x in operands if x is not None])
-    if request.name == "reference" or request.interpreted:
-        # The reference must stay open to every transformation, and the interpreters' ordered
-        # callbacks cannot be lowered from inside a primitive. Neither depends on the platform.
-        present[0] = inline_mark_p.bind(present[0], call=call)
+    arrays = meshes.vary_together(jax.tree.leaves(operands))
+    if request.implementation is REFERENCE or request.interpreted:
+        # These are traced inline: the reference must stay open to every transformation, and the
+        # interpreters' ordered callbacks cannot be lowered from inside a primitive. Neither depends
+        # on the platform.
+        arrays[0] = inline_mark_p.bind(arrays[0], call=call)
         function = _implementation(call, choose(call, NAMED_DEVICES["cpu"]))
         if request.interpreted:
-            function = jax.custom_batching.sequential_vmap(meshes.unchecked(function))
-        results = function(*present)
-        _, results = meshes.vary_together((present, results))  # kernels do not track it
+            function = jax.custom_batching.sequential_vmap(meshes.without_varying_axes(function))
+        # Kernels do not track varying axes, so the results inherit those of the operands.
+        _, results = meshes.vary_together((arrays, function(*arrays)))
     else:
-        results = operator_p.bind(*present, call=call)
+        results = operator_p.bind(*arrays, call=call)
     return jax.tree.unflatten(jax.tree.structure(call.result_types()), results)
 
 
@@ -50,21 +56,26 @@ def _implementation(call: Call, choice: Choice) -> Callable[..., list[jax.Array]
     function = choice.function
     for batched in call.vmaps:
         if choice.implementation.is_kernel:
-            function = functools.partial(_map_in_turn, function, batched)
+            function = functools.partial(_sequential_vmap, function, batched)
         else:
             function = jax.vmap(function, [0 if each else None for each in batched])
     return function
 
 
-def _map_in_turn(function: Callable[..., Any], batched: Sequence[bool], *operands: Any) -> Any:
-    """FP8 is sliced and stacked as bytes: XLA's CPU would convert it, and rewrite its NaNs."""
-    result_dtypes: list[Any] = []
+def _sequential_vmap(
+    function: Callable[..., list[jax.Array]], batched: Sequence[bool], *operands: jax.Array
+) -> list[jax.Array]:
+    """`vmap` as a loop, for a kernel.
+
+    FP8 is sliced and stacked as bytes, because XLA on a CPU would convert it and rewrite its NaNs.
+    """
+    result_dtypes: list[DTypeLike] = []
 
     def as_bytes_if_fp8(x: jax.Array) -> jax.Array:
         is_fp8 = jnp.issubdtype(x.dtype, jnp.floating) and jnp.finfo(x.dtype).bits == 8
         return x.view(jnp.uint8) if is_fp8 else x
 
-    def one(slices: list[Any]) -> Any:
+    def one(slices: list[jax.Array | None]) -> list[jax.Array]:
         pairs = zip(operands, slices, strict=True)
         results = function(*(x if piece is None else piece.view(x.dtype) for x, piece in pairs))
         result_dtypes[:] = [result.dtype for result in results]
@@ -75,7 +86,7 @@ def _map_in_turn(function: Callable[..., Any], batched: Sequence[bool], *operand
     return [x.view(dtype) for x, dtype in zip(stacked, result_dtypes, strict=True)]
 
 
-def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
+def _abstract_eval(*avals: ShapedArray, call: Call) -> list[ShapedArray]:
     shapes = [aval.shape for aval in avals]
     batch_shape = []
     for batched in reversed(call.vmaps):
@@ -87,18 +98,27 @@ def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
     ]
 
 
-def _lower(platform: str | None, ctx: Any, *operands: Any, call: Call) -> Any:
+def _lower(
+    platform: str | None, ctx: mlir.LoweringRuleContext, *operands: ir.Value, call: Call
+) -> PyTree:
     exported = ctx.module_context.lowering_parameters.for_export
     device = dataclasses.replace(lowering_device(platform or "other"), exported=exported)
     partitioned = meshes.is_partitioned(ctx.module_context.axis_context)
     choice = choose(call, device, partitioned=partitioned)
     function = _implementation(call, choice)
     allows_x64 = choice.implementation.allows_x64
-    with declared(device), contextlib.nullcontext() if allows_x64 else jax.enable_x64(False):
-        return mlir.lower_fun(function, multiple_results=True)(meshes.per_device(ctx), *operands)
+    with (
+        declare_tpu_kind(device),
+        contextlib.nullcontext() if allows_x64 else jax.enable_x64(False),
+    ):
+        return mlir.lower_fun(function, multiple_results=True)(
+            meshes.unvarying_context(ctx), *operands
+        )
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> Any:
+def _batch(
+    operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call
+) -> tuple[list[jax.Array], list[int]]:
     batched = tuple(axis is not None for axis in axes)
     operands = [
         x if axis is None else jnp.moveaxis(x, axis, 0)
@@ -109,8 +129,8 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) -
         attributes = dict(call.attributes)
         results = call.operator.fold_batch(
             functools.partial(compute, call.operator, call.request, **attributes),
-            call.with_gaps(operands),
-            call.with_gaps(batched),
+            call.unflatten(operands),
+            call.unflatten(batched),
             **attributes,
         )
     if results is NotImplemented:
@@ -120,19 +140,23 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) -
     return flat, [0] * len(flat)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array | ad.Zero], *, call: Call
+) -> tuple[list[jax.Array], list[jax.Array]]:
     """Differentiates the reference. Public functions bring their own first derivatives."""
     reference = _implementation(call, reference_choice(call))
     _, tangents_out = jax.jvp(reference, list(primals), list(map(ad.instantiate_zeros, tangents)))
     return operator_p.bind(*primals, call=call), tangents_out
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> Any:
+def _transpose(
+    cotangents: Sequence[jax.Array | ad.Zero], *operands: jax.Array | ad.UndefinedPrimal, call: Call
+) -> list[jax.Array | None]:
     """Transposes the reference, for a call that is linear in the operands that are not known."""
     reference = _implementation(call, reference_choice(call))
     linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
 
-    def of_linear(values: dict[int, Any]) -> Any:
+    def of_linear(values: dict[int, jax.Array]) -> list[jax.Array]:
         return reference(*(values.get(i, x) for i, x in enumerate(operands)))
 
     (pulled,) = jax.linear_transpose(of_linear, linear)(list(map(ad.instantiate_zeros, cotangents)))
@@ -140,12 +164,13 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> Any:
 
 
 @functools.partial(jax.jit, static_argnames="call")
-def _run_eagerly(*operands: jax.Array, call: Call) -> Any:
+def _run_eagerly(*operands: jax.Array, call: Call) -> list[jax.Array]:
     return operator_p.bind(*operands, call=call)
 
 
-def _impl(*operands: jax.Array, call: Call) -> Any:
-    # With jit disabled, or on finding a NaN to debug, the jit would come straight back here.
+def _impl(*operands: jax.Array, call: Call) -> list[jax.Array]:
+    # Under disable_jit, or when debug_nans finds a NaN, JAX would run the jitted function op by op,
+    # which calls this rule again without end. So those modes are handled here.
     watched = {"nan": jax.debug_nans.value, "inf": jax.debug_infs.value}
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         results = _run_eagerly(*operands, call=call)

@@ -1,23 +1,26 @@
-"""What our file formats share: a header with a version, and writes that lose nothing."""
+"""What our file formats share: a header with a version, and atomic writes."""
 
 import contextlib
 import os
 import pathlib
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
 
 class UnreadableFile(ValueError):
-    """The message names the file and the cause."""
+    """A stored file cannot be used. The message names the file and the cause."""
 
 
-def check_header(header: Any, name: str, newest: int, path: pathlib.Path, foreign: str) -> None:
-    """Raises unless `header` is of the format `name`. `foreign` says that it is not."""
+def check_header(header: object, name: str, newest: int, path: pathlib.Path, not_ours: str) -> None:
+    """Raises unless `header` names the format `name` and a version of at most `newest`.
+
+    `not_ours` opens the message for a file of another kind, as in "x.json is not a tuning file".
+    """
     if not isinstance(header, dict) or header.get("format") != name:
-        raise UnreadableFile(f'{foreign}: its "format" is not "{name}"')
+        raise UnreadableFile(f'{not_ours}: its "format" is not "{name}"')
     version = header.get("version")
     if type(version) is not int or version < 1:
-        raise UnreadableFile(f'{foreign}: its "version" is {version!r}')
+        raise UnreadableFile(f'{not_ours}: its "version" is {version!r}')
     if version > newest:
         raise UnreadableFile(
             f"{path} has format version {version}, and this release reads up to {newest}; "
@@ -26,8 +29,8 @@ def check_header(header: Any, name: str, newest: int, path: pathlib.Path, foreig
 
 
 @contextlib.contextmanager
-def replacing(path: pathlib.Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is complete."""
+def atomic_write(path: pathlib.Path) -> Iterator[IO[bytes]]:
+    """Opens a file that replaces `path` only once it is complete."""
     if path.exists() and not path.is_file():  # such as /dev/stdout
         with path.open("wb") as file:
             yield file

@@ -4,15 +4,14 @@ XLA's CPU and TPU arithmetic treats subnormals as zero, so whatever must be exac
 on integers.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 
-def bits_dtype(dtype: Any) -> np.dtype:
+def bits_dtype(dtype: DTypeLike) -> np.dtype:
     """The signed integer as wide as `dtype`."""
     return np.dtype(f"int{8 * np.dtype(dtype).itemsize}")
 
@@ -21,46 +20,55 @@ def to_bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, bits_dtype(x.dtype))
 
 
-def from_bits(bits: jax.Array, dtype: Any) -> jax.Array:
+def from_bits(bits: jax.Array, dtype: DTypeLike) -> jax.Array:
     return lax.bitcast_convert_type(bits, dtype)
 
 
-def bits_of(value: float, dtype: Any) -> int:
+def bits_of(value: float, dtype: DTypeLike) -> int:
     """The bit pattern of the constant `value` in `dtype`."""
     return int(np.array(value, dtype).view(bits_dtype(dtype)))
 
 
-def magnitude(bits: jax.Array, dtype: Any) -> jax.Array:
-    """`bits` of a `dtype` without the sign. They may have been widened."""
+def magnitude(bits: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Clears the sign in the bit pattern of a `dtype`, which may have been sign-extended."""
     return bits & np.iinfo(bits_dtype(dtype)).max
 
 
-def is_nan(bits: jax.Array, dtype: Any) -> jax.Array:
+def is_nan(bits: jax.Array, dtype: DTypeLike) -> jax.Array:
     return magnitude(bits, dtype) > bits_of(np.inf, dtype)
 
 
-def rank(bits: jax.Array, dtype: Any, nan_wins: Any = None) -> jax.Array:
-    """An integer that orders floats by value. The two zeros tie.
+def sort_key(bits: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """An integer that orders floats by value, given their bits. +0 and -0 get the same key.
 
-    NaN is below everything, or above everything where `nan_wins`.
+    A NaN's key lies beyond that of the infinity of its sign.
     """
-    size, lowest = magnitude(bits, dtype), bits.dtype.type(lowest_rank(dtype))
-    nan_rank = lowest if nan_wins is None else jnp.where(nan_wins, ~lowest, lowest)
-    return jnp.where(is_nan(bits, dtype), nan_rank, jnp.where(bits < 0, -size, size))
+    size = magnitude(bits, dtype)
+    return jnp.where(bits < 0, -size, size)
 
 
-def lowest_rank(dtype: Any) -> int:
+def argmax_key(
+    bits: jax.Array, dtype: DTypeLike, nan_is_greatest: jax.Array | bool | None = None
+) -> jax.Array:
+    """`sort_key`, but every NaN gets the lowest key, or the highest where `nan_is_greatest`."""
+    lowest = bits.dtype.type(lowest_sort_key(dtype))
+    nan_key = lowest if nan_is_greatest is None else jnp.where(nan_is_greatest, ~lowest, lowest)
+    return jnp.where(is_nan(bits, dtype), nan_key, sort_key(bits, dtype))
+
+
+def lowest_sort_key(dtype: DTypeLike) -> int:
     return int(np.iinfo(bits_dtype(dtype)).min)
 
 
-def accumulator_dtype(dtype: Any) -> np.dtype:
-    """float32, or float64 for float64."""
+def accumulator_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype in which values of `dtype` are summed: float32, or float64 for float64."""
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
 def divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
     """x / divisor, rounded once.
 
-    XLA would multiply by the reciprocal of a broadcast divisor, so this one depends on x.
+    XLA turns division by a broadcast value into multiplication by its reciprocal, which rounds
+    twice. Making the divisor depend on x prevents that.
     """
     return x / jnp.where(jnp.isnan(x), 1, divisor.astype(x.dtype))

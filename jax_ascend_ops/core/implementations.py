@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable
+from typing import Literal
 
 import jax
 
@@ -10,6 +11,10 @@ from jax_ascend_ops.core.device import ASSUMED_DEVICES, Device
 from jax_ascend_ops.core.inputs import as_flag
 from jax_ascend_ops.pallas import compat
 from jax_ascend_ops.pallas.backends.cpu import host, native
+
+ImplementationName = Literal[
+    "reference", "xla", "pallas_cpu", "pallas_gpu", "pallas_tpu", "interpret_gpu", "interpret_tpu"
+]
 
 
 def _no_reason(device: Device) -> None:
@@ -23,20 +28,20 @@ class Implementation:
     Attributes:
         platform: The lowering platform whose kernels it runs; None for the jnp paths.
         interpreted: Whether those kernels run in Pallas's interpreter, and so on any platform.
-        obstacle: Why none of its kernels can run on a device, or None.
-        drawback: Why the automatic choice passes over all its kernels on a device, or None.
-        disabled: Why neither the automatic choice nor a tuning file may pick it, or None.
-        traced_when_planning: Whether tracing a kernel is what shows that its compiler takes it.
+        unsupported_reason: Why none of its kernels can run on a device, or None.
+        reason_to_avoid: Why the automatic choice avoids all its kernels on a device, or None.
+        disabled_reason: Why neither the automatic choice nor a tuning file may pick it, or None.
+        checked_by_tracing: Whether a kernel must be traced to learn if its compiler supports it.
         allows_x64: Whether its kernels can be lowered in JAX's 64-bit mode.
     """
 
-    name: str
+    name: ImplementationName
     platform: str | None = None
     interpreted: bool = False
-    obstacle: Callable[[Device], str | None] = _no_reason
-    drawback: Callable[[Device], str | None] = _no_reason
-    disabled: Callable[[Device], str | None] = _no_reason
-    traced_when_planning: bool = False
+    unsupported_reason: Callable[[Device], str | None] = _no_reason
+    reason_to_avoid: Callable[[Device], str | None] = _no_reason
+    disabled_reason: Callable[[Device], str | None] = _no_reason
+    checked_by_tracing: bool = False
     allows_x64: bool = True
 
     @property
@@ -48,8 +53,8 @@ class Implementation:
         """Whether its kernels can be interpreted too, and so take `interpret=`."""
         return any(each.platform == self.platform for each in INTERPRETERS)
 
-    def planning_device(self, device: Device) -> Device:
-        """The chip to plan for. An interpreter stands in for an assumed one."""
+    def tiling_device(self, device: Device) -> Device:
+        """The chip to make tilings for. An interpreter emulates one of `ASSUMED_DEVICES`."""
         return ASSUMED_DEVICES[self.platform] if self.platform and self.interpreted else device
 
 
@@ -71,26 +76,26 @@ def use_cpu_kernels(enabled: bool) -> None:
         jax.clear_caches()  # the choice is made at lowering, which JAX remembers
 
 
-def _cpu_disabled(device: Device) -> str | None:
+def _cpu_disabled_reason(device: Device) -> str | None:
     if not _cpu_kernels_enabled:
         return "use_cpu_kernels(False) has turned the CPU kernels off"
-    return native.crowded_reason()
+    return native.too_many_kernels_reason()
 
 
-def _cpu_obstacle(device: Device) -> str | None:
+def _cpu_unsupported_reason(device: Device) -> str | None:
     if device.exported:
         return "an export cannot hold a CPU kernel, whose code exists only in this process"
-    return host.obstacle()
+    return host.unsupported_reason()
 
 
-# A kind of chip that these patterns do not know is taken to be a newer one.
-def _gpu_obstacle(device: Device) -> str | None:
+# A chip that these patterns do not match is assumed to be a newer one.
+def _gpu_unsupported_reason(device: Device) -> str | None:
     if re.search(r"\b(K80|M60|P4|P40|P100|V100S?)\b", device.kind):
         return f"the kernels need compute capability 7.5 or later, and this is a {device.kind}"
-    return compat.gpu_version_obstacle()
+    return compat.gpu_unsupported_reason()
 
 
-def _tpu_obstacle(device: Device) -> str | None:
+def _tpu_unsupported_reason(device: Device) -> str | None:
     if re.search(r"\bv[234]\b", device.kind):
         return f"the kernels need a TPU v5e or later, and this is a {device.kind}"
     return None
@@ -98,7 +103,7 @@ def _tpu_obstacle(device: Device) -> str | None:
 
 REFERENCE = Implementation("reference")
 XLA = Implementation("xla")
-IMPLEMENTATIONS = {
+IMPLEMENTATIONS: dict[str, Implementation] = {
     each.name: each
     for each in (
         REFERENCE,
@@ -106,16 +111,22 @@ IMPLEMENTATIONS = {
         Implementation(
             "pallas_cpu",
             "cpu",
-            obstacle=_cpu_obstacle,
-            drawback=lambda device: host.untested_reason(),
-            disabled=_cpu_disabled,
-            traced_when_planning=True,
+            unsupported_reason=_cpu_unsupported_reason,
+            reason_to_avoid=lambda device: host.untested_reason(),
+            disabled_reason=_cpu_disabled_reason,
+            checked_by_tracing=True,
         ),
-        Implementation("pallas_gpu", "cuda", obstacle=_gpu_obstacle),
+        Implementation("pallas_gpu", "cuda", unsupported_reason=_gpu_unsupported_reason),
         # Mosaic TPU mixes up integer widths in 64-bit mode, and no kernel takes 64-bit operands.
-        Implementation("pallas_tpu", "tpu", obstacle=_tpu_obstacle, allows_x64=False),
-        Implementation("interpret_gpu", "cuda", interpreted=True, obstacle=_gpu_obstacle),
-        Implementation("interpret_tpu", "tpu", interpreted=True, obstacle=_tpu_obstacle),
+        Implementation(
+            "pallas_tpu", "tpu", unsupported_reason=_tpu_unsupported_reason, allows_x64=False
+        ),
+        Implementation(
+            "interpret_gpu", "cuda", interpreted=True, unsupported_reason=_gpu_unsupported_reason
+        ),
+        Implementation(
+            "interpret_tpu", "tpu", interpreted=True, unsupported_reason=_tpu_unsupported_reason
+        ),
     )
 }
 

@@ -1,32 +1,31 @@
 """Index arithmetic in int32, for static and symbolic extents alike."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_ascend_ops.core.inputs import is_empty
+from jax_ascend_ops.core.types import Extent
 
 
-def int32(extent: Any) -> Any:
+def int32(extent: Extent | jax.Array) -> jax.Array:
     """An extent, symbolic or not, as an int32 scalar."""
     return jnp.asarray(extent, jnp.int32)
 
 
-def iota(size: Any) -> jax.Array:
+def iota(size: Extent) -> jax.Array:
     return lax.iota(jnp.int32, size)
 
 
 def take(source: jax.Array, rows: jax.Array) -> jax.Array:
-    """`source[rows]`, with rows outside it clamped; zeros if it has none."""
+    """`source[rows]`, with out-of-range rows clamped. An empty `source` gives zeros."""
     if is_empty(*source.shape):
         return jnp.zeros_like(source, shape=(*rows.shape, *source.shape[1:]))
     return source.at[rows].get(mode="clip", wrap_negative_indices=False)
 
 
-def narrow(integers: jax.Array) -> jax.Array:
-    """As int32. What does not fit stays out of every range instead of wrapping into one."""
+def saturate_to_int32(integers: jax.Array) -> jax.Array:
+    """Converts indices to int32. One that does not fit stays out of range, and does not wrap."""
     limit = jnp.iinfo(jnp.int32).max
     if jnp.iinfo(integers.dtype).max > limit:
         integers = jnp.clip(integers, max(jnp.iinfo(integers.dtype).min, -1), limit)

@@ -1,30 +1,30 @@
-"""Checks that operators share for what users pass in.
+"""Argument checks that all operators share.
 
-They are most of what an eager call on small arrays costs, so each tests for the usual case first.
+They take most of the time of an eager call on small arrays, so each tests for the usual case first.
 """
 
 import functools
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Array = jax.Array | np.ndarray
+from jax_ascend_ops.core.types import Array, Extent
 
 FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16, jnp.float64)))
 
-_ARRAY_TYPES: set[type] = set()  # seen to be a jax.Array, which is slow to find out
+_ARRAY_TYPES: set[type] = set()  # A cache, because `isinstance(x, jax.Array)` is slow.
 
 
-def as_array(name: str, value: Any) -> Array:
+def as_array(name: str, value: object) -> Array:
     """`value` as a JAX or NumPy array. NumPy stays on the host, so 64-bit values stay whole."""
-    if type(value) in _ARRAY_TYPES and isinstance(value.dtype, np.dtype):
-        return value
+    if type(value) in _ARRAY_TYPES and isinstance(cast(jax.Array, value).dtype, np.dtype):
+        return cast(jax.Array, value)
     if isinstance(value, jax.Array):
         if not isinstance(value.dtype, np.dtype):
             raise TypeError(f"{name} must be an array of numbers; got dtype {value.dtype}")
-        if not is_traced(value):  # whose type also serves for a Ref
+        if not is_traced(value):  # A tracer's type says nothing: a Ref has it too.
             _ARRAY_TYPES.add(type(value))
         return value
     if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
@@ -38,7 +38,7 @@ def as_array(name: str, value: Any) -> Array:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def as_float_array(name: str, value: Any) -> Array:
+def as_float_array(name: str, value: object) -> Array:
     """`value` as an array of float32, float16, bfloat16 or float64."""
     array = as_array(name, value)
     if array.dtype not in FLOAT_DTYPES:
@@ -46,7 +46,7 @@ def as_float_array(name: str, value: Any) -> Array:
     return array
 
 
-def as_integer_array(name: str, value: Any) -> Array:
+def as_integer_array(name: str, value: object) -> Array:
     """`value` as an array of any integer dtype. An empty list counts as one."""
     array = as_array(name, value)
     if array.dtype.kind in "iu":
@@ -58,17 +58,19 @@ def as_integer_array(name: str, value: Any) -> Array:
     return array
 
 
-def as_integer(name: str, value: Any) -> int:
-    """An attribute that must be a whole number known at trace time."""
+def as_integer(name: str, value: object) -> int:
+    """Checks an attribute that must be an integer known at trace time."""
     if type(value) is int and -(2**63) <= value < 2**63:
         return value
-    if not is_traced(value) and np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iu":
-        return int(value)
+    if not is_traced(value):
+        scalar = np.asarray(value)
+        if scalar.ndim == 0 and scalar.dtype.kind in "iu":
+            return int(scalar)
     raise TypeError(f"{name} must be an integer that is known at trace time; got {value!r}")
 
 
-def as_flag(name: str, value: Any) -> bool:
-    """An attribute that must be true or false at trace time."""
+def as_flag(name: str, value: object) -> bool:
+    """Checks an attribute that must be a bool known at trace time."""
     if type(value) is bool:
         return value
     if isinstance(value, int | np.bool_ | np.integer) and value in (0, 1):
@@ -76,16 +78,16 @@ def as_flag(name: str, value: Any) -> bool:
     raise TypeError(f"{name} must be True or False; got {value!r}")
 
 
-def is_traced(value: Any) -> bool:
-    return _is_tracer_type(value.__class__)
+def is_traced(value: object) -> bool:
+    return _is_tracer_type(cast(type, value.__class__))
 
 
 @functools.cache
-def _is_tracer_type(kind: Any) -> bool:
+def _is_tracer_type(kind: type) -> bool:
     return issubclass(kind, jax.core.Tracer)
 
 
-def concrete(array: Array) -> np.ndarray | None:
+def concrete_values(array: Array) -> np.ndarray | None:
     """The values of `array` on the host, or None if they are traced or held by other processes."""
     if is_traced(array) or not getattr(array, "is_fully_addressable", True):
         return None
@@ -97,14 +99,14 @@ def device_dtype(array: Array) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(array.dtype)
 
 
-def without_wrapping(integers: Array) -> Array:
-    """Indices that stay negative, or stay too large, when JAX narrows them to 32 bits."""
+def clip_before_narrowing(integers: Array) -> Array:
+    """Clips 64-bit indices, so that a bad one stays bad when JAX narrows it to 32 bits."""
     if integers.dtype.itemsize <= 4 or integers.dtype == device_dtype(integers):
         return integers
     return integers.clip(-1 if integers.dtype.kind == "i" else 0, np.iinfo(np.int32).max)
 
 
-def is_static(*extents: Any) -> bool:
+def is_static(*extents: Extent) -> bool:
     """Whether no extent is symbolic."""
     for extent in extents:
         if type(extent) is not int and jax.export.is_symbolic_dim(extent):
@@ -112,16 +114,16 @@ def is_static(*extents: Any) -> bool:
     return True
 
 
-def is_empty(*extents: Any) -> bool:
+def is_empty(*extents: Extent) -> bool:
     """Whether an extent is 0. A symbolic extent never is."""
     return 0 in filter(is_static, extents)
 
 
-def all_below(values: np.ndarray, stop: int) -> bool:
+def all_in_range(values: np.ndarray, stop: int) -> bool:
     """Whether all the integers are in [0, stop), in one pass."""
     if values.dtype.kind == "i":
         stop = min(stop, 1 << (8 * values.itemsize - 1))
-        values = values.view(f"u{values.itemsize}")  # in which negative ones are large
+        values = values.view(f"u{values.itemsize}")  # Negative values become large ones.
     elif values.dtype.kind != "u":
-        return all_below(values.astype(np.int8), stop)  # such as int4
-    return values.size == 0 or values.item(values.argmax()) < stop  # argmax starts up the fastest
+        return all_in_range(values.astype(np.int8), stop)  # such as int4
+    return values.size == 0 or values.item(values.argmax()) < stop  # argmax has less overhead

@@ -1,22 +1,29 @@
-"""What it takes for an operator to work under `shard_map` and on explicit meshes."""
+"""Helpers that make operators work under `shard_map` and on explicit meshes."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from jax_ascend_ops.core.errors import UnsupportedError
+from jax_ascend_ops.core.types import Array, PyTree, Shape
+
+_Tree = TypeVar("_Tree")
+# The mesh axes over which one axis of an array is split: an entry of a `PartitionSpec`.
+AxisSpec: TypeAlias = str | tuple[str, ...] | None
 
 
-def _varying_axes(x: Any) -> frozenset[Any]:
+def _varying_axes(x: jax.Array) -> frozenset[str]:
     return jax.typeof(x).manual_axis_type.varying
 
 
-def vary_together(arrays: Any) -> Any:
+def vary_together(arrays: _Tree) -> _Tree:
     """Marks every array of a pytree as varying over each `shard_map` axis that any of them does.
 
     Call it ahead of a `custom_vjp`: its transpose is the sum over devices that the gradient of a
@@ -24,14 +31,14 @@ def vary_together(arrays: Any) -> Any:
     """
     axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(arrays)))
 
-    def vary(x: Any) -> Any:
+    def vary(x: jax.Array) -> jax.Array:
         missing = axes - _varying_axes(x)
         return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
 
     return jax.tree.map(vary, arrays)
 
 
-def _without_varying(aval: Any) -> Any:
+def _without_varying(aval: ShapedArray) -> ShapedArray:
     return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=frozenset()))
 
 
@@ -41,17 +48,18 @@ _forget_varying_p.def_abstract_eval(_without_varying)
 mlir.register_lowering(_forget_varying_p, lambda ctx, x: [x])
 
 
-def unchecked(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` without `shard_map`'s tracking of what varies, which the interpreters lack.
+def without_varying_axes(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Calls `function` on operands typed as varying over no `shard_map` axis.
 
-    Its results do not vary by type, so the caller must mark them with `vary_together`.
+    Pallas's interpreters do not track varying axes. The results are typed as unvarying too, so the
+    caller must mark them with `vary_together`.
     """
     return lambda *operands: function(
         *(_forget_varying_p.bind(x) if _varying_axes(x) else x for x in operands)
     )
 
 
-def result_aval(operand: Any, shape: tuple[Any, ...], dtype: Any) -> Any:
+def result_aval(operand: ShapedArray, shape: Shape, dtype: DTypeLike) -> ShapedArray:
     """The type of a result that lives on the mesh of `operand` and varies as it does."""
     sharding = operand.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
     return operand.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
@@ -65,14 +73,14 @@ def is_partitioned(axis_context: Any) -> bool:
     return getattr(axis_context, "num_devices", 1) > 1
 
 
-def per_device(ctx: Any) -> Any:
-    """A lowering context on the current mesh in which nothing varies.
+def unvarying_context(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """`ctx` with its operands and results on the current mesh, and varying over no axis.
 
     Implementations then need not track what varies under `shard_map`.
     """
     mesh = jax.sharding.get_abstract_mesh()
 
-    def unvarying(aval: Any) -> Any:
+    def unvarying(aval: Any) -> ShapedArray:
         if not mesh.empty and not aval.sharding.mesh.empty:
             aval = aval.update(sharding=aval.sharding.update(mesh=mesh))
         return _without_varying(aval)
@@ -82,28 +90,30 @@ def per_device(ctx: Any) -> Any:
     )
 
 
-def spec_of(x: Any) -> tuple[Any, ...]:
+def spec_of(x: Array) -> tuple[AxisSpec, ...]:
     """For each axis of `x`, the explicit mesh axes that it is split over, or None."""
     spec = tuple(jax.typeof(x).sharding.spec)
     return spec + (None,) * (x.ndim - len(spec))
 
 
-def broadcast_spec(*specs: tuple[Any, ...]) -> PartitionSpec:
-    """How a result is split whose operands, aligned on the right, are split so.
+def broadcast_spec(*specs: tuple[AxisSpec, ...]) -> PartitionSpec:
+    """The sharding of a broadcast result, given its operands' as `spec_of` returns them.
 
     Where they conflict the earlier operand wins.
     """
     rank = max(map(len, specs))
-    merged: list[Any] = [None] * rank
+    merged: list[AxisSpec] = [None] * rank
     for spec in specs:
         for axis, entry in enumerate(spec, rank - len(spec)):
-            if merged[axis] is None and not overlap(entry, merged):
+            if merged[axis] is None and not share_an_axis(entry, merged):
                 merged[axis] = entry
     return PartitionSpec(*merged)
 
 
-def on_any_mesh(function: Callable[..., Any], result_specs: Any, *operands: Any) -> Any:
-    """Calls `function`, leaving explicit mesh axes to XLA inside it.
+def with_auto_axes(
+    function: Callable[..., _Tree], result_specs: PyTree, *operands: PyTree
+) -> _Tree:
+    """Calls `function(*operands)` with explicit mesh axes made automatic, so that XLA shards it.
 
     Args:
         result_specs: A `PartitionSpec` for all results, or a pytree of them. Only used when an
@@ -121,7 +131,7 @@ def on_any_mesh(function: Callable[..., Any], result_specs: Any, *operands: Any)
         return (jax.checkpoint(automatic) if mesh.manual_axes else automatic)(*operands)
 
 
-def split_first_axis(x: Any, mesh: Any, axes: tuple[str, ...]) -> Any:
+def split_first_axis(x: jax.Array, mesh: Mesh | AbstractMesh, axes: tuple[str, ...]) -> jax.Array:
     """Reshards `x` over those of `axes` that are explicit: `shard_map` does only the others."""
     if not mesh.explicit_axes:
         return x
@@ -129,7 +139,7 @@ def split_first_axis(x: Any, mesh: Any, axes: tuple[str, ...]) -> Any:
     return jax.sharding.reshard(x, NamedSharding(mesh, spec))
 
 
-def overlap(first: Any, second: Any) -> bool:
+def share_an_axis(first: AxisSpec, second: AxisSpec | Sequence[AxisSpec]) -> bool:
     """Whether two entries of a `PartitionSpec` share a mesh axis."""
     return bool(set(jax.tree.leaves(first)) & set(jax.tree.leaves(second)))
 

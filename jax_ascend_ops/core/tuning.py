@@ -1,4 +1,4 @@
-"""Tuning files: measured winners, which steer the automatic choice once they are loaded."""
+"""Tuning files: the fastest implementations as measured, which the automatic choice can follow."""
 
 import contextlib
 import dataclasses
@@ -6,34 +6,32 @@ import json
 import math
 import os
 import pathlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
 from jax_ascend_ops.core.device import Device
-from jax_ascend_ops.core.files import UnreadableFile, check_header, replacing
+from jax_ascend_ops.core.files import UnreadableFile, atomic_write, check_header
 from jax_ascend_ops.core.implementations import COMPILED_KERNELS, XLA
 from jax_ascend_ops.core.inputs import is_static
-from jax_ascend_ops.core.operator import Call
+from jax_ascend_ops.core.operator import Call, Knobs
 
 FORMAT = "jax_ascend_ops.tuning"
 FORMAT_VERSION = 1
 _IMPLEMENTATIONS = tuple(each.name for each in (XLA, *COMPILED_KERNELS.values()))
-_SIZE_ATTRIBUTES = ("block_size", "table_rows", "top_k")
-_HINT_ATTRIBUTES = ("table_is_computed",)  # which describe the program around a call
-_REACH = 8  # an entry serves extents up to this factor from its own
+_MAX_SIZE_RATIO = 8  # An entry serves calls whose extents are within this factor of its own.
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """What won for one call on one kind of device.
+    """The fastest implementation of one call on one kind of device.
 
     Attributes:
-        call: What a call must share with it: see `kind_of`.
-        extents: Those of all operands in order, then the attributes that are sizes.
-        knobs: One of the implementation's sweep, or none.
-        seconds: What each candidate took. Only for the reader.
+        call: The `call_key` that a call must have.
+        extents: The measured call's `extents_of`.
+        knobs: A member of the implementation's sweep, or empty.
+        seconds: The time of each candidate. It is only for people who read the file.
     """
 
     device: str
@@ -44,11 +42,11 @@ class Entry:
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, call: Call, device: Device, implementation: str, knobs: Any) -> "Entry":
-        return cls(device.kind, kind_of(call), extents_of(call), implementation, dict(knobs))
+    def of(cls, call: Call, device: Device, implementation: str, knobs: Knobs) -> "Entry":
+        return cls(device.kind, call_key(call), extents_of(call), implementation, dict(knobs))
 
     def is_for(self, call: Call) -> bool:
-        return (self.call, self.extents) == (kind_of(call), extents_of(call))
+        return (self.call, self.extents) == (call_key(call), extents_of(call))
 
 
 _loaded: Sequence[Entry] = ()
@@ -79,7 +77,8 @@ def _use(entries: Sequence[Entry]) -> None:
 
 
 @contextlib.contextmanager
-def following(entries: Sequence[Entry]) -> Iterator[None]:
+def using(entries: Sequence[Entry]) -> Iterator[None]:
+    """Temporarily replaces the loaded entries."""
     before = _loaded
     _use(entries)
     try:
@@ -88,37 +87,42 @@ def following(entries: Sequence[Entry]) -> Iterator[None]:
         _use(before)
 
 
-def kind_of(call: Call) -> str:
-    """The operator, its operands' dtypes and ranks, and its attributes but for sizes and indices.
+def call_key(call: Call) -> str:
+    """The operator's name, its arrays' dtypes and ranks, and its attributes other than numbers.
 
     Tuning files hold this text, so changing it needs a new version of their format.
     """
+    rules = call.operator.tuning_key
     parts = [
-        f"{'uint8' if n < call.operator.byte_operands and x.dtype.itemsize == 1 else x.dtype} "
-        f"{x.ndim}-D"
-        for n, x in enumerate(call.operand_types)
-        if x is not None
+        f"{'uint8' if n < rules.byte_operands and x.dtype.itemsize == 1 else x.dtype} {x.ndim}-D"
+        for n, x in enumerate(call.array_types)
     ]
-    parts += [
-        f"{name}={value}"
-        for name, value in sorted(call.attributes)
+    attributes = {
+        rules.stored_names.get(name, name): value
+        for name, value in call.attributes
         if value is not None
         and type(value) not in (int, float)
-        and name not in _SIZE_ATTRIBUTES + _HINT_ATTRIBUTES
-    ]
+        and name not in rules.sizes + rules.ignored
+    }
+    parts += [f"{name}={attributes[name]}" for name in sorted(attributes)]
     return f"{call.operator.name}({', '.join(parts)})"
 
 
 def extents_of(call: Call) -> list[int]:
-    sizes = [value for name, value in sorted(call.attributes) if name in _SIZE_ATTRIBUTES]
-    return [n for x in call.operand_types if x is not None for n in x.shape] + sizes
+    """The extents of all arrays in order, then the attributes that are sizes."""
+    attributes = dict(call.attributes)
+    sizes = [attributes[name] for name in call.operator.tuning_key.sizes]
+    return [n for x in call.array_types for n in x.shape] + sizes
 
 
 def loaded_entry(call: Call, device: Device) -> Entry | None:
-    """The nearest within reach; of two as near, the later. None for what was never measured."""
+    """The entry whose extents are closest to the call's, or None if none is close enough.
+
+    Of two that are equally close, the later one wins.
+    """
     if not _loaded or device.partitioned or call.vmaps:
         return None
-    kind, extents = kind_of(call), extents_of(call)
+    kind, extents = call_key(call), extents_of(call)
     if not is_static(*extents) or 0 in extents:
         return None
     nearest, least = None, math.inf
@@ -126,47 +130,50 @@ def loaded_entry(call: Call, device: Device) -> Entry | None:
         if (entry.device, entry.call, len(entry.extents)) == (device.kind, kind, len(extents)):
             pairs = zip(entry.extents, extents, strict=True)
             factors = [max(pair) / min(pair) for pair in pairs]
-            if max(factors, default=1) <= _REACH and math.prod(factors) <= least:
+            if max(factors, default=1) <= _MAX_SIZE_RATIO and math.prod(factors) <= least:
                 nearest, least = entry, math.prod(factors)
     return nearest
 
 
 def write(path: pathlib.Path, entries: Sequence[Entry]) -> None:
     content = {"format": FORMAT, "version": FORMAT_VERSION, "jax": jax.__version__}
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         listed = [dataclasses.asdict(entry) for entry in entries]
         file.write(json.dumps({**content, "entries": listed}, indent=2).encode() + b"\n")
 
 
 def read(path: pathlib.Path) -> list[Entry]:
-    foreign = f"{path} is not a tuning file"
+    not_ours = f"{path} is not a tuning file"
     try:
-        content = json.loads(path.read_bytes())  # which sees through a BOM, and UTF-16
+        content = json.loads(path.read_bytes())  # Given bytes, it handles a BOM and UTF-16.
     except OSError as error:
         raise UnreadableFile(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        raise UnreadableFile(f"{foreign}: it is not JSON, or is cut short ({error})") from None
-    check_header(content, FORMAT, FORMAT_VERSION, path, foreign)
+        raise UnreadableFile(f"{not_ours}: it is not JSON, or is cut short ({error})") from None
+    check_header(content, FORMAT, FORMAT_VERSION, path, not_ours)
     if not isinstance(content.get("entries"), list):
-        raise UnreadableFile(f'{foreign}: it has no list of "entries"')
+        raise UnreadableFile(f'{not_ours}: it has no list of "entries"')
     return [_entry(each, f"{path}, entry {n}") for n, each in enumerate(content["entries"], 1)]
 
 
-def _entry(fields: Any, place: str) -> Entry:
-    def is_count(x: Any) -> bool:
+def _entry(fields: object, place: str) -> Entry:
+    def is_count(x: object) -> bool:
         return type(x) is int and 0 < x < 2**63
 
-    def is_counts(x: Any) -> bool:
+    def is_counts(x: object) -> bool:
         return isinstance(x, list) and all(map(is_count, x))
 
-    def is_knobs(x: Any) -> bool:
+    def is_knobs(x: object) -> bool:
         return isinstance(x, dict) and all(is_count(v) or is_counts(v) for v in x.values())
 
-    rules: dict[str, tuple[Any, str]] = {
+    rules: dict[str, tuple[Callable[[object], bool], str]] = {
         "device": (lambda x: isinstance(x, str), "text"),
         "call": (lambda x: isinstance(x, str), "text"),
         "extents": (is_counts, "a list of positive integers"),
-        "implementation": (_IMPLEMENTATIONS.__contains__, f"one of {', '.join(_IMPLEMENTATIONS)}"),
+        "implementation": (
+            lambda x: x in _IMPLEMENTATIONS,
+            f"one of {', '.join(_IMPLEMENTATIONS)}",
+        ),
         "knobs": (is_knobs, "an object of positive integers"),
     }
     if not isinstance(fields, dict):

@@ -1,6 +1,6 @@
 """Ascend Transformer Boost's Elewise operators."""
 
-from jax_ascend_ops.elewise._api import (
+from jax_ascend_ops.elewise.api import (
     add,
     cast,
     cos,

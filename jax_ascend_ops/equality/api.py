@@ -11,19 +11,17 @@ from jax.sharding import PartitionSpec
 
 from jax_ascend_ops.core import floats, meshes
 from jax_ascend_ops.core.dispatch import compute
-from jax_ascend_ops.core.inputs import (
-    FLOAT_DTYPES,
-    Array,
-    as_array,
-    device_dtype,
-    is_empty,
-    is_static,
-)
+from jax_ascend_ops.core.implementations import ImplementationName
+from jax_ascend_ops.core.infer_shapes import with_shape_rule
+from jax_ascend_ops.core.inputs import FLOAT_DTYPES, as_array, device_dtype, is_empty, is_static
 from jax_ascend_ops.core.operator import Request
+from jax_ascend_ops.core.types import Array
+from jax_ascend_ops.equality import shape_rule
 from jax_ascend_ops.equality.operator import TENSOR_EQUAL
 
 
-def tensor_equal(x: Any, y: Any, *, implementation: str | None = None) -> jax.Array:
+@with_shape_rule(shape_rule.equality)
+def tensor_equal(x: Any, y: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
     """Whether `x` and `y` have one shape and equal elements (CANN's TensorEqual).
 
     Nothing broadcasts. Floats compare by value: NaN equals nothing, +0 equals -0, and subnormals
@@ -32,7 +30,7 @@ def tensor_equal(x: Any, y: Any, *, implementation: str | None = None) -> jax.Ar
     Args:
         x: Any shape; bool, an integer of 8 to 64 bits, float16, bfloat16, float32 or float64.
         y: Likewise. Two dtypes are first cast to a common one, as `aclnnEqual` does.
-        implementation: None for the best one here, or a name.
+        implementation: None to choose automatically, or "reference", "xla", "pallas_cpu", ...
 
     Returns:
         A 0-d bool array.
@@ -116,7 +114,7 @@ def _cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
     # XLA's own widening would turn subnormals into zero.
     bits = floats.to_bits(x.astype(jnp.float32))
     size = floats.magnitude(bits, jnp.float32)
-    subnormal = jnp.where(bits < 0, -size, size).astype(dtype) * 2.0**-149
+    subnormal = floats.sort_key(bits, jnp.float32).astype(dtype) * 2.0**-149
     return jnp.where(size < 2**23, subnormal, x.astype(dtype))
 
 
@@ -124,4 +122,4 @@ def _cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
 def _equal(x: jax.Array, y: jax.Array, *, common: np.dtype, request: Request) -> jax.Array:
     x, y = (_cast(lax.stop_gradient(side), common) for side in (x, y))
     compare = functools.partial(compute, TENSOR_EQUAL, request)
-    return meshes.on_any_mesh(compare, PartitionSpec(), x, y)
+    return meshes.with_auto_axes(compare, PartitionSpec(), x, y)

@@ -17,10 +17,11 @@ from jax_ascend_ops.core.inputs import is_static
 from jax_ascend_ops.core.operator import Backend, Operator
 from jax_ascend_ops.core.reductions import any_by_rows
 from jax_ascend_ops.pallas import tiling as tilings
-from jax_ascend_ops.pallas.gpu import search as gpu_search
+from jax_ascend_ops.pallas.backends.tpu import tiling as tpu_tiling
+from jax_ascend_ops.pallas.search import gpu as gpu_search
 from jax_ascend_ops.pallas.search import tiling as search_tiling
+from jax_ascend_ops.pallas.search import tpu as tpu_search
 from jax_ascend_ops.pallas.search.cpu import no_pair
-from jax_ascend_ops.pallas.tpu import search as tpu_search
 
 
 def _is_float(dtype: Any) -> bool:
@@ -110,14 +111,14 @@ TENSOR_EQUAL = Operator(
             search_tiling.CPU_SWEEP,
         ),
         "cuda": Backend(
-            lambda device, x, y, **knobs: tilings.gpu_search(x.size, x.dtype, **knobs),
+            lambda device, x, y, **knobs: search_tiling.gpu_search(x.size, x.dtype, **knobs),
             functools.partial(_run_kernel, gpu_search.any_pair),
-            tilings.GPU_SEARCH_SWEEP,
+            search_tiling.GPU_SEARCH_SWEEP,
         ),
         "tpu": Backend(
-            lambda device, x, y, **knobs: tilings.tpu_stream(x.shape, x.dtype, **knobs),
+            lambda device, x, y, **knobs: tpu_tiling.tpu_stream(x.shape, x.dtype, **knobs),
             functools.partial(_run_kernel, tpu_search.any_pair),
-            tilings.TPU_STREAM_SWEEP,
+            tpu_tiling.TPU_STREAM_SWEEP,
         ),
     },
 )

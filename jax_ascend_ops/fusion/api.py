@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from jax_ascend_ops.core.device import named_device
-from jax_ascend_ops.core.explain import is_spread
+from jax_ascend_ops.core.explain import uses_several_devices
+from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.fusion.derivatives import run_region
 from jax_ascend_ops.fusion.partitioner import Template
@@ -25,7 +26,10 @@ _ARRAY_TYPES = (jax.Array, jax.Ref, np.ndarray, np.generic, jax.ShapeDtypeStruct
 
 
 def fuse(
-    fn: Callable[..., Any], *, template: str | None = None, implementation: str | None = None
+    fn: Callable[..., Any],
+    *,
+    template: str | None = None,
+    implementation: ImplementationName | None = None,
 ) -> "Fused":
     """`fn`, with each matmul and the elementwise work on its result in one kernel.
 
@@ -37,7 +41,8 @@ def fuse(
             traced. All other leaves are static, so they must be hashable and must not change.
         template: None for the best one, or "UBFuse" (the epilogue runs on each tile on chip),
             "Common" (on the stored product) or "Fixpip" (regions get no epilogue).
-        implementation: None for the best one here, or a name. It applies to every region.
+        implementation: None to choose automatically, or "reference", "xla", "pallas_cpu", ...
+            It applies to every region.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function; got {type(fn).__name__}")
@@ -92,7 +97,7 @@ class Fused:
         target = named_device(device)
         static, *arrays = _split(args, kwargs)
         jaxpr, planned, _ = self._trace(static, arrays)
-        spread = is_spread(jaxpr.jaxpr, [*arrays, *jaxpr.consts])
+        spread = uses_several_devices(jaxpr.jaxpr, [*arrays, *jaxpr.consts])
         return plan(planned, self._request, target, partitioned=spread)
 
     def _trace(

@@ -12,7 +12,7 @@ from jax import lax
 
 from jax_ascend_ops.fusion.graph import Layout, Node
 from jax_ascend_ops.fusion.partitioner import Task
-from jax_ascend_ops.pallas.matmul_tiling import Product
+from jax_ascend_ops.pallas.matmul.tiling import Product
 from jax_ascend_ops.pallas.tiling import Declined
 
 

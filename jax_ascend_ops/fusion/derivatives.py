@@ -42,7 +42,7 @@ def _fused(region: Region, request: Request, *operands: Any) -> list[Any]:
         if value.aval.weak_type
         else y
         for y, value in zip(
-            meshes.on_any_mesh(function, specs, *operands), region.outputs, strict=True
+            meshes.with_auto_axes(function, specs, *operands), region.outputs, strict=True
         )
     ]
 

@@ -17,10 +17,10 @@ from jax_ascend_ops.fusion import primitives
 from jax_ascend_ops.fusion.cube import Cube
 from jax_ascend_ops.fusion.graph import Graph, Layout, Node
 from jax_ascend_ops.fusion.partitioner import Task, Template, partition
-from jax_ascend_ops.pallas import matmul_tiling
-from jax_ascend_ops.pallas.gpu import matmul as gpu_matmul
+from jax_ascend_ops.pallas.matmul import gpu as gpu_matmul
+from jax_ascend_ops.pallas.matmul import tiling as matmul_tiling
+from jax_ascend_ops.pallas.matmul import tpu as tpu_matmul
 from jax_ascend_ops.pallas.tiling import Declined, Tiling
-from jax_ascend_ops.pallas.tpu import matmul as tpu_matmul
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -69,10 +69,10 @@ class Launch:
     passed_over: str | None = None
 
     @property
-    def drawback(self) -> str | None:
+    def reason_to_avoid(self) -> str | None:
         if self.task.template is not Template.UBFuse:
             return self.passed_over or "with no epilogue on chip, XLA's own matmul is preferred"
-        return None if self.tiles is None else self.tiles.drawback
+        return None if self.tiles is None else self.tiles.reason_to_avoid
 
     def __repr__(self) -> str:
         return f"template={self.task.template}" + (f", {self.tiles}" if self.tiles else "")

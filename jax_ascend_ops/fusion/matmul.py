@@ -9,10 +9,12 @@ from jax import lax
 
 from jax_ascend_ops.core import meshes
 from jax_ascend_ops.core.dispatch import compute
+from jax_ascend_ops.core.implementations import ImplementationName
+from jax_ascend_ops.core.infer_shapes import with_shape_rule
 from jax_ascend_ops.core.inputs import as_array, as_flag, device_dtype
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.core.tangents import tangent_of
-from jax_ascend_ops.fusion import primitives
+from jax_ascend_ops.fusion import primitives, shape_rule
 from jax_ascend_ops.fusion.api import being_fused
 from jax_ascend_ops.fusion.execution import MATMUL, Work
 from jax_ascend_ops.fusion.graph import Graph, Layout
@@ -20,6 +22,7 @@ from jax_ascend_ops.fusion.graph import Graph, Layout
 _Flags = tuple[bool, bool, bool]  # transpose_x1, transpose_x2, relu
 
 
+@with_shape_rule(shape_rule.matmul)
 def matmul(
     x1: Any,
     x2: Any,
@@ -28,7 +31,7 @@ def matmul(
     transpose_x1: bool = False,
     transpose_x2: bool = False,
     relu: bool = False,
-    implementation: str | None = None,
+    implementation: ImplementationName | None = None,
 ) -> jax.Array:
     """y = op(x1) @ op(x2) + bias, then max(y, 0) with `relu`. Differentiable in both modes.
 
@@ -39,7 +42,7 @@ def matmul(
         x2: [..., K, N], or with `transpose_x2` [..., N, K]; of the same dtype. Batch axes
             broadcast as in NumPy.
         bias: [N] or [1, N], of any of the three dtypes.
-        implementation: None for the best one here, or a name.
+        implementation: None to choose automatically, or "reference", "xla", "pallas_cpu", ...
 
     Returns:
         [..., M, N], of the bias's dtype if there is one, else of the operands'.
@@ -69,7 +72,7 @@ def _matmul(flags: _Flags, request: Request, *operands: jax.Array) -> jax.Array:
         (*left[:-2], left[-1 if flags[0] else -2], None),
         (*right[:-2], None, right[-2 if flags[1] else -1]),
     )
-    return meshes.on_any_mesh(
+    return meshes.with_auto_axes(
         functools.partial(_differentiable, flags, request, work), spec, *operands
     )
 

@@ -13,10 +13,10 @@ import jax
 from jax_ascend_ops.core.device import local_device
 from jax_ascend_ops.core.errors import UnsupportedError
 from jax_ascend_ops.core.explain import explain
-from jax_ascend_ops.harness import device_timing, peers, timing
-from jax_ascend_ops.harness.check import compiled_implementations
+from jax_ascend_ops.harness import baselines, device_timing, timing
 from jax_ascend_ops.harness.info import describe_machine
 from jax_ascend_ops.harness.suite import Suite, Workload
+from jax_ascend_ops.testing.outcome import compiled_implementations
 
 FORMAT = "jax_ascend_ops.bench"
 FORMAT_VERSION = 1
@@ -49,7 +49,7 @@ def bench(
 
     Given the `report` of an earlier call, it goes on with that one.
     """
-    torch = peers.torch_for_this_device()
+    torch = baselines.torch_for_this_device()
     report = report or _start_report(torch, settings)
     for suite in suites:
         rows = []
@@ -132,9 +132,9 @@ def _measure(workload: Workload, torch: Any, settings: Settings) -> dict[str, An
             contenders[other], _ = _compiled(workload, other, inputs)
         except UnsupportedError:
             continue
-    contenders["jnp"] = peers.plain_contender(workload, inputs)
+    contenders["jnp"] = baselines.plain_contender(workload, inputs)
     if torch is not None and workload.torch is not None:
-        contenders |= peers.torch_contenders(
+        contenders |= baselines.torch_contenders(
             torch, workload, inputs, compiled=settings.torch_compile
         )
     if local_device().platform == "cpu":
@@ -145,7 +145,7 @@ def _measure(workload: Workload, torch: Any, settings: Settings) -> dict[str, An
 
 def against_fastest_peer(result: Mapping[str, Any], name: str = "ours") -> float:
     seconds = result["seconds"]
-    return float(min(seconds[peer] for peer in peers.NAMES if peer in seconds) / seconds[name])
+    return float(min(seconds[peer] for peer in baselines.NAMES if peer in seconds) / seconds[name])
 
 
 _PEER_HEADING = (
@@ -166,7 +166,7 @@ def _row(result: Mapping[str, Any], copy_rate: float) -> str:
             f"{result['temporary_bytes'] / 1e6:>9.1f}{result['scaled_temporary_bytes'] / 1e6:>9.1f}"
         )
     lines = []
-    for name in [name for name in seconds if name not in peers.NAMES]:
+    for name in [name for name in seconds if name not in baselines.NAMES]:
         rate = (result["bytes_moved"] or 0) / seconds[name]
         title, runs, costs = "", name, ""
         if name == "ours":
@@ -177,7 +177,7 @@ def _row(result: Mapping[str, Any], copy_rate: float) -> str:
             f"{rate / 1e9:>8.1f}{rate / copy_rate:>8.0%}" if rate else f"{'-':>8}{'-':>8}",
             f"{costs:>18}",
         ]
-        for peer in peers.NAMES:
+        for peer in baselines.NAMES:
             cells.append(
                 f"{seconds[peer] / seconds[name]:>8.2f}x" if peer in seconds else f"{'-':>9}"
             )

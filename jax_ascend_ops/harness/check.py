@@ -1,74 +1,26 @@
 """The differential check: every implementation on this machine against the reference."""
 
 import collections
-import contextlib
-import dataclasses
 import functools
-import io
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 
-from jax_ascend_ops.core.device import local_device
-from jax_ascend_ops.core.errors import UnsupportedError
-from jax_ascend_ops.core.implementations import INTERPRETERS, compiled_for
+from jax_ascend_ops.core.implementations import INTERPRETERS
 from jax_ascend_ops.core.operator import Request
-from jax_ascend_ops.harness.compare import Comparison, compare
 from jax_ascend_ops.harness.suite import Case, Suite
-from jax_ascend_ops.pallas import compat
-
-
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """`status` is "passed", "declined" or "FAILED"; `detail` gives the error or the reason."""
-
-    status: str
-    detail: str
-    error: float | None = None  # the largest difference between finite values
-
-    def __str__(self) -> str:
-        return f"{self.status:<9} {self.detail}"
-
-
-def compiled_implementations() -> list[str]:
-    """XLA, and the kernels for this machine's hardware."""
-    return [each.name for each in compiled_for(local_device())]
+from jax_ascend_ops.testing.comparison import Comparison, compare
+from jax_ascend_ops.testing.outcome import Outcome, attempt, compiled_implementations
 
 
 def local_implementations() -> list[str]:
     return [*compiled_implementations(), *(each.name for each in INTERPRETERS)]
 
 
-@contextlib.contextmanager
-def races_raise() -> Iterator[None]:
-    """Before jax 0.12.1 the interpreters only print a race."""
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        yield
-        jax.effects_barrier()
-    if "RACE DETECTED" in printed.getvalue():
-        raise RuntimeError(printed.getvalue())
-
-
-def attempt(run: Callable[[], Any], judge: Callable[[Any], Comparison]) -> Outcome:
-    """The outcome of `judge(run())`, whatever `run` raises."""
-    try:
-        with races_raise():
-            results = run()
-    except UnsupportedError as reason:
-        return Outcome("declined", str(reason).rpartition("): ")[2])
-    except Exception as error:  # one broken kernel must not hide the others
-        compat.reset_interpreter()
-        return Outcome("FAILED", f"{type(error).__name__}: {error}")
-    comparison = judge(results)
-    if comparison.mismatch:
-        return Outcome("FAILED", comparison.mismatch, comparison.error)
-    return Outcome("passed", f"error {comparison.error:.2g}", comparison.error)
-
-
 def run_case(case: Case, implementation: str | None, arrays: Sequence[Any]) -> tuple[Any, Any]:
     """The results under jit, and the gradients unless they would mean interpreting it twice."""
-    with_gradients = case.differentiable and not Request.of(implementation).interpreted
+    with_gradients = case.differentiable and not Request.of(implementation).interpreted  # type: ignore[arg-type]
 
     def run(*arrays: jax.Array) -> tuple[Any, Any]:
         gradients = case.gradient(*arrays, implementation=implementation) if with_gradients else ()

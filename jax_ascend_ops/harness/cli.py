@@ -13,12 +13,13 @@ from jax_ascend_ops.core.tuning import load_tuning
 from jax_ascend_ops.harness import saved
 from jax_ascend_ops.harness.bench import Settings, bench
 from jax_ascend_ops.harness.cases import all_suites
-from jax_ascend_ops.harness.check import check, compiled_implementations, local_implementations
+from jax_ascend_ops.harness.check import check, local_implementations
 from jax_ascend_ops.harness.info import info
 from jax_ascend_ops.harness.overview import overview
 from jax_ascend_ops.harness.suite import Suite, Workload
 from jax_ascend_ops.harness.trial import trial
 from jax_ascend_ops.harness.tune import tune
+from jax_ascend_ops.testing.outcome import compiled_implementations
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

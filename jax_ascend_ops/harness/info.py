@@ -59,11 +59,11 @@ def _devices() -> dict[str, str]:
     device = local_device()
     obstacle: str | None = f"there are none for platform {device.platform}"
     if kernels := COMPILED_KERNELS.get(device.platform):
-        obstacle = kernels.obstacle(device)
+        obstacle = kernels.unsupported_reason(device)
     return {
         "machine": describe_machine(),
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
         "backend": " ".join(jax.devices()[0].client.platform_version.split()),
         "kernels": obstacle or "available",
-        "GPU interpreter": compat.gpu_version_obstacle() or "available",
+        "GPU interpreter": compat.gpu_unsupported_reason() or "available",
     }

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from jax_ascend_ops.harness import timing
+from jax_ascend_ops.harness.baselines import plain_contender
 from jax_ascend_ops.harness.bench import automatic_choice
-from jax_ascend_ops.harness.compare import compare
 from jax_ascend_ops.harness.info import describe_machine
-from jax_ascend_ops.harness.peers import plain_contender
 from jax_ascend_ops.harness.suite import Suite
+from jax_ascend_ops.testing.comparison import compare
 
 _ROUNDS = 3
 

@@ -17,11 +17,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ascend_ops.core.files import UnreadableFile, check_header, replacing
+from jax_ascend_ops.core.files import UnreadableFile, atomic_write, check_header
 from jax_ascend_ops.harness import check
-from jax_ascend_ops.harness.compare import Tolerance
 from jax_ascend_ops.harness.info import describe_machine
 from jax_ascend_ops.harness.suite import Case, Suite
+from jax_ascend_ops.testing.comparison import Tolerance
 
 FORMAT = "jax_ascend_ops.check"
 FORMAT_VERSION = 1
@@ -115,7 +115,7 @@ def write(path: pathlib.Path, recording: Recording) -> None:
         "cases": listed,
     }
     entries["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         np.savez_compressed(file, allow_pickle=False, **entries)
 
 

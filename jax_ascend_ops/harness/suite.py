@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ascend_ops.harness.compare import EXACT, Tolerance
+from jax_ascend_ops.testing.comparison import EXACT, Tolerance
 
 _BEYOND_CACHES_BYTES = 2**27
 _MOST_SETS = 4096

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_ascend_ops.core import tuning
-from jax_ascend_ops.core.files import replacing
+from jax_ascend_ops.core.files import atomic_write
 from jax_ascend_ops.harness import bench, tune
 from jax_ascend_ops.harness.cases import all_suites
-from jax_ascend_ops.harness.check import check, compiled_implementations
+from jax_ascend_ops.harness.check import check
 from jax_ascend_ops.harness.suite import Suite, Workload
 from jax_ascend_ops.harness.supervisor import Job, supervise
+from jax_ascend_ops.testing.outcome import compiled_implementations
 
 _ROUNDS = 3
 _PATIENCE_SECONDS = 75  # at the least
@@ -73,7 +74,7 @@ def _listed(failures: dict[str, str]) -> str:
 
 
 def _write(path: pathlib.Path, content: Any) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(json.dumps(content, indent=2).encode() + b"\n")
 
 

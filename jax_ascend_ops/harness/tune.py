@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_ascend_ops.bag.bounds import BOUNDS
 from jax_ascend_ops.core import tuning
 from jax_ascend_ops.core.choice import choose
 from jax_ascend_ops.core.device import Device, local_device
@@ -20,8 +19,8 @@ from jax_ascend_ops.core.explain import equations_of
 from jax_ascend_ops.core.implementations import compiled_for
 from jax_ascend_ops.core.operator import Call, Request
 from jax_ascend_ops.harness import bench, timing
-from jax_ascend_ops.harness.compare import compare
 from jax_ascend_ops.harness.suite import Workload
+from jax_ascend_ops.testing.comparison import compare
 
 # A candidate must beat the built-in choice by this factor, or noise would pick the winners.
 _MARGIN = 1.03
@@ -36,7 +35,7 @@ class Outcome(NamedTuple):
 
 def candidates(call: Call, device: Device) -> dict[str, tuning.Entry]:
     """By name, each distinct way to run `call`: the built-in choice, the other, then the sweeps."""
-    with tuning.following(()):
+    with tuning.using(()):
         usual = choose(call, device).implementation.name
     operator = call.operator
     backends = {
@@ -47,7 +46,7 @@ def candidates(call: Call, device: Device) -> dict[str, tuning.Entry]:
     settings += [(name, knobs) for name in order for knobs in backends[name].sweep]
     found, seen = {}, set()
     for name, knobs in settings:
-        request = Request(name, tuple(knobs.items()))
+        request = Request(name, tuple(knobs.items()))  # type: ignore[arg-type]
         try:
             tiling = choose(dataclasses.replace(call, request=request), device).tiling
         except UnsupportedError:
@@ -66,7 +65,7 @@ def winner(seconds: Mapping[str, float], usual: str) -> str:
 
 def calls_in(workload: Workload, arrays: Sequence[Any]) -> Iterator[Call]:
     for equation in equations_of(workload.program(None).trace(*arrays).jaxpr.jaxpr):
-        if equation.primitive is operator_p and equation.params["call"].operator is not BOUNDS:
+        if equation.primitive is operator_p and not equation.params["call"].operator.is_internal:
             yield equation.params["call"]
 
 
@@ -113,7 +112,7 @@ def _checked(
     workload: Workload, inputs: Any, entries: Sequence[tuning.Entry], expected: Any
 ) -> timing.Contender:
     """Compiled as for a user who loads `entries`. Raises if its result is wrong."""
-    with tuning.following(entries):
+    with tuning.using(entries):
         program = workload.program(None).lower(*inputs[0]).compile()
     contender = timing.in_turn(program, inputs, workload.donated)
     if mismatch := compare(contender(), expected, workload.tolerance).mismatch:

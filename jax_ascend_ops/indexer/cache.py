@@ -13,7 +13,8 @@ from jax.sharding import PartitionSpec
 
 from jax_ascend_ops.core import inputs, meshes
 from jax_ascend_ops.core.dispatch import compute
-from jax_ascend_ops.core.indexing import narrow
+from jax_ascend_ops.core.implementations import ImplementationName
+from jax_ascend_ops.core.indexing import saturate_to_int32
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.indexer import checks, write_api
 from jax_ascend_ops.indexer.quantiser import MX_FP4, ROW_SCALED, Quantiser
@@ -94,7 +95,12 @@ class IndexerCache:
         return cls(codes, scales, quantiser, int(block_size))
 
     def write(
-        self, x: Any, slot_mapping: Any, donate: bool = False, *, implementation: str | None = None
+        self,
+        x: Any,
+        slot_mapping: Any,
+        donate: bool = False,
+        *,
+        implementation: ImplementationName | None = None,
     ) -> "IndexerCache":
         """The cache with keys `x` [..., head_dim] in their slots, as `indexer_quant_cache` does it.
 
@@ -108,7 +114,7 @@ class IndexerCache:
         )
         return dataclasses.replace(self, _codes=codes, _scales=scales)
 
-    def read(self, slots: Any, *, implementation: str | None = None) -> jax.Array:
+    def read(self, slots: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
         """The keys in `slots`, as float32 [..., head_dim]. A slot that is skipped gives zeros."""
         slots = checks.check_slots("slots", slots, self._codes.shape[0], distinct=False)
         return _read(self, slots, request=Request.of(implementation))
@@ -219,7 +225,9 @@ jax.export.register_pytree_node_serialization(
 @functools.partial(jax.jit, static_argnames="request")
 def _read(cache: IndexerCache, slots: jax.Array, *, request: Request) -> jax.Array:
     def read(codes: jax.Array, scales: jax.Array, slots: jax.Array) -> jax.Array:
-        return compute(READ, request, codes, scales, narrow(slots), quantiser=cache._quantiser)
+        return compute(
+            READ, request, codes, scales, saturate_to_int32(slots), quantiser=cache._quantiser
+        )
 
     spec = PartitionSpec(*meshes.spec_of(slots))
-    return meshes.on_any_mesh(read, spec, cache._codes, cache._scales, slots)
+    return meshes.with_auto_axes(read, spec, cache._codes, cache._scales, slots)

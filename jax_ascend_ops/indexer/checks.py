@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ascend_ops.core import inputs
-from jax_ascend_ops.core.inputs import Array
+from jax_ascend_ops.core.types import Array
 from jax_ascend_ops.indexer.quantiser import MX_FP4, MX_FP8, MX_GROUP, ROW_SCALED, STATIC, Quantiser
 
 MAX_HEAD_DIM = 8192
@@ -151,7 +151,7 @@ def check_keys(x: Any) -> Array:
 def check_slots(name: str, slots: Any, count: Any, *, distinct: bool) -> Array:
     """Raises if the slots are concrete and one is past the end or, if `distinct`, given twice."""
     slots = inputs.as_integer_array(name, slots)
-    values = inputs.concrete(slots)
+    values = inputs.concrete_values(slots)
     if values is None or values.size == 0:
         return slots
     ordered = values.flatten()
@@ -162,7 +162,7 @@ def check_slots(name: str, slots: Any, count: Any, *, distinct: bool) -> Array:
         twice = ordered[1:][repeats & (ordered[1:] >= 0)]
         if twice.size:
             raise ValueError(f"{name} holds slot {twice[0]} more than once")
-    return inputs.without_wrapping(slots)
+    return inputs.clip_before_narrowing(slots)
 
 
 def check_slot_mapping(slot_mapping: Any, x: Array, count: Any) -> Array:
@@ -170,3 +170,9 @@ def check_slot_mapping(slot_mapping: Any, x: Array, count: Any) -> Array:
     if slots.shape != x.shape[:-1]:
         raise ValueError(f"slot_mapping must have shape {x.shape[:-1]}, as x; got {slots.shape}")
     return check_slots("slot_mapping", slots, count, distinct=True)
+
+
+def check_top_k(top_k: Any) -> int:
+    if (top_k := inputs.as_integer("top_k", top_k)) < 1:
+        raise ValueError(f"top_k must be at least 1; got {top_k}")
+    return top_k

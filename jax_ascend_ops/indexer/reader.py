@@ -11,7 +11,7 @@ from jax_ascend_ops.core.cpu_loops import threaded_loop
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty, is_static
-from jax_ascend_ops.core.operator import Backend, Operator
+from jax_ascend_ops.core.operator import Backend, Operator, TuningKey
 from jax_ascend_ops.indexer import score_kernels
 from jax_ascend_ops.indexer.quantiser import Quantiser
 
@@ -117,4 +117,5 @@ SCORES = Operator(
     reference=_reference,
     xla=Backend(_plan, _xla),
     kernels=score_kernels.KERNELS,
+    tuning_key=TuningKey(sizes=("block_size",)),
 )

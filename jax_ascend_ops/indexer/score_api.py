@@ -11,13 +11,18 @@ from jax.sharding import PartitionSpec
 
 from jax_ascend_ops.core import inputs, meshes
 from jax_ascend_ops.core.dispatch import compute
-from jax_ascend_ops.core.indexing import int32, iota, narrow
+from jax_ascend_ops.core.implementations import ImplementationName
+from jax_ascend_ops.core.indexing import int32, iota, saturate_to_int32
+from jax_ascend_ops.core.infer_shapes import with_shape_rule
 from jax_ascend_ops.core.operator import Request
+from jax_ascend_ops.indexer import shape_rule
 from jax_ascend_ops.indexer.cache import IndexerCache
+from jax_ascend_ops.indexer.checks import check_top_k
 from jax_ascend_ops.indexer.reader import SCORES
 from jax_ascend_ops.indexer.selection import BEST_POSITIONS
 
 
+@with_shape_rule(shape_rule.scores)
 def indexer_scores(
     q: Any,
     weights: Any,
@@ -28,7 +33,7 @@ def indexer_scores(
     causal: bool = True,
     compress_ratio: int = 1,
     residual: Any = None,
-    implementation: str | None = None,
+    implementation: ImplementationName | None = None,
 ) -> jax.Array:
     """The lightning indexer's score of each cached key for each query, in float32.
 
@@ -45,7 +50,7 @@ def indexer_scores(
             j < (L·compress_ratio + residual - Sq + i + 1) // compress_ratio.
         compress_ratio: Tokens for each cached key.
         residual: An integer or integers [B], below `compress_ratio`: tokens not yet compressed.
-        implementation: None for the best one here, or a name.
+        implementation: None to choose automatically, or "reference", "xla", "pallas_cpu", ...
 
     Returns:
         float32 [B, Sq, blocks · block_size], -inf where a query does not see a key. Under a trace,
@@ -57,6 +62,7 @@ def indexer_scores(
     return _run(operands, rule=rule, top_k=None, request=Request.of(implementation))
 
 
+@with_shape_rule(shape_rule.best_keys)
 def lightning_indexer(
     q: Any,
     weights: Any,
@@ -68,7 +74,7 @@ def lightning_indexer(
     causal: bool = True,
     compress_ratio: int = 1,
     residual: Any = None,
-    implementation: str | None = None,
+    implementation: ImplementationName | None = None,
 ) -> jax.Array:
     """The positions of each query's `top_k` best keys by `indexer_scores`, with its arguments.
 
@@ -81,12 +87,6 @@ def lightning_indexer(
         q, weights, cache, block_table, lengths, causal, compress_ratio, residual
     )
     return _run(operands, rule=rule, top_k=top_k, request=Request.of(implementation))
-
-
-def check_top_k(top_k: Any) -> int:
-    if (top_k := inputs.as_integer("top_k", top_k)) < 1:
-        raise ValueError(f"top_k must be at least 1; got {top_k}")
-    return top_k
 
 
 class _Rule(NamedTuple):
@@ -131,18 +131,18 @@ def _check(
             raise ValueError(f"{name} must have shape {shape}; got {array.shape}")
 
     if residual is not None:
-        _check_range("residual", inputs.concrete(residual), ratio)
-    known_lengths, table = inputs.concrete(lengths), inputs.concrete(block_table)
+        _check_range("residual", inputs.concrete_values(residual), ratio)
+    known_lengths, table = inputs.concrete_values(lengths), inputs.concrete_values(block_table)
     _check_range("lengths", known_lengths, block_table.shape[1] * cache.block_size + 1)
     if known_lengths is not None and table is not None and _strays(table, cache.num_blocks):
         reached = np.arange(table.shape[1]) * cache.block_size < known_lengths[:, None]
         _check_range("block_table's entries in use", table[reached], cache.num_blocks)
-    operands = q, weights, cache, inputs.without_wrapping(block_table), lengths, residual
+    operands = q, weights, cache, inputs.clip_before_narrowing(block_table), lengths, residual
     return operands, _Rule(inputs.as_flag("causal", causal), ratio)
 
 
 def _strays(values: np.ndarray, stop: Any) -> bool:
-    return inputs.is_static(stop) and not inputs.all_below(values, stop)
+    return inputs.is_static(stop) and not inputs.all_in_range(values, stop)
 
 
 def _check_range(name: str, values: np.ndarray | None, stop: Any) -> None:
@@ -153,8 +153,8 @@ def _check_range(name: str, values: np.ndarray | None, stop: Any) -> None:
 
 def _limits(lengths: jax.Array, residual: Any, queries: Any, keys: Any, rule: _Rule) -> Any:
     """int32 [B, Sq]: how many keys each query sees."""
-    lengths = jnp.clip(narrow(lengths), 0, int32(keys))[:, None]
-    residual = int32(0) if residual is None else narrow(residual)
+    lengths = jnp.clip(saturate_to_int32(lengths), 0, int32(keys))[:, None]
+    residual = int32(0) if residual is None else saturate_to_int32(residual)
     residual = jnp.clip(residual, 0, rule.compress_ratio - 1).reshape(-1, 1)
     later = int32(queries) - 1 - iota(queries) if rule.causal else jnp.zeros(queries, jnp.int32)
     return jnp.maximum(lengths + (residual - later[None]) // rule.compress_ratio, 0)
@@ -170,7 +170,7 @@ def _run(operands: Any, *, rule: _Rule, top_k: int | None, request: Request) -> 
             q.astype(jnp.float32) if q.dtype.itemsize > 4 else q,
             weights.astype(jnp.float32),
             *jax.tree.leaves(cache),
-            narrow(table),
+            saturate_to_int32(table),
             limits,
             quantiser=cache._quantiser,
             block_size=cache.block_size,
@@ -181,4 +181,4 @@ def _run(operands: Any, *, rule: _Rule, top_k: int | None, request: Request) -> 
             BEST_POSITIONS, Request(None), lax.stop_gradient(scores), limits, top_k=top_k
         )
 
-    return meshes.on_any_mesh(run, PartitionSpec(*meshes.spec_of(operands[0])[:2]), *operands)
+    return meshes.with_auto_axes(run, PartitionSpec(*meshes.spec_of(operands[0])[:2]), *operands)

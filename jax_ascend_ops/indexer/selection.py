@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.device import Device
-from jax_ascend_ops.core.operator import Backend, Operator
+from jax_ascend_ops.core.operator import Backend, Operator, TuningKey
 
 
 def _plan(device: Device, *operands: Any, top_k: int) -> str:
@@ -20,7 +20,7 @@ def _best_positions(form: str, scores: jax.Array, limits: jax.Array, *, top_k: i
     """Both forms keep ties in order, so masked keys come after all others."""
     count = jax.core.min_dim(top_k, scores.shape[2])
     if form == "sort":
-        ranks = floats.rank(floats.to_bits(scores), scores.dtype, nan_wins=True)
+        ranks = floats.argmax_key(floats.to_bits(scores), scores.dtype, nan_is_greatest=True)
         positions = jnp.argsort(~ranks, stable=True, dtype=jnp.int32)[..., :count]
     else:
         _, positions = lax.top_k(jnp.where(scores == 0, 0, scores), count)  # or +0 would beat -0
@@ -36,5 +36,6 @@ BEST_POSITIONS = Operator(
     ),
     reference=functools.partial(_best_positions, "top_k"),
     xla=Backend(_plan, _best_positions),
-    explained=False,
+    is_internal=True,
+    tuning_key=TuningKey(sizes=("top_k",)),
 )

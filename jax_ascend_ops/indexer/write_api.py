@@ -9,13 +9,16 @@ from jax.sharding import PartitionSpec
 
 from jax_ascend_ops.core import inputs, meshes
 from jax_ascend_ops.core.dispatch import compute
-from jax_ascend_ops.core.indexing import narrow
+from jax_ascend_ops.core.implementations import ImplementationName
+from jax_ascend_ops.core.indexing import saturate_to_int32
+from jax_ascend_ops.core.infer_shapes import with_shape_rule
 from jax_ascend_ops.core.operator import Request
-from jax_ascend_ops.indexer import checks
+from jax_ascend_ops.indexer import checks, shape_rule
 from jax_ascend_ops.indexer.quantiser import Quantiser
 from jax_ascend_ops.indexer.writer import WRITE, as_bytes, from_bytes
 
 
+@with_shape_rule(shape_rule.write)
 def indexer_quant_cache(
     cache: Any,
     cache_scale: Any,
@@ -27,7 +30,7 @@ def indexer_quant_cache(
     x_scale: float = 1.0,
     element_format: str | None = None,
     donate: bool = False,
-    implementation: str | None = None,
+    implementation: ImplementationName | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Quantises each key and stores it in its slot of a paged cache (CANN's IndexerQuantCache).
 
@@ -48,7 +51,7 @@ def indexer_quant_cache(
             default "e4m3" in mode 0, "hifloat8" in mode 2 and "e2m1" in mode 3; mode 1 needs it.
         donate: Update in place, which deletes the two arrays given. Under your own `jit`, donate
             them there instead.
-        implementation: None for the best one here, or a name.
+        implementation: None to choose automatically, or "reference", "xla", "pallas_cpu", ...
 
     Returns:
         The new `(cache, cache_scale)`. They have no gradient.
@@ -91,7 +94,10 @@ def _write(*operands: jax.Array, quantiser: Quantiser, request: Request) -> Any:
     def write(cache: Any, scales: Any, x: Any, slots: Any) -> Any:
         if inputs.is_empty(*slots.shape, *cache.shape):
             return cache, scales
-        keys, slots = _without_gradient(x).reshape(slots.size, x.shape[-1]), narrow(slots).ravel()
+        keys, slots = (
+            _without_gradient(x).reshape(slots.size, x.shape[-1]),
+            saturate_to_int32(slots).ravel(),
+        )
         # FP8 keeps its dtype, as converting it to bytes would copy the cache on a CPU.
         stored = as_bytes(cache) if cache.dtype == jnp.float4_e2m1fn else cache
         operands = stored, _without_gradient(scales), keys, slots
@@ -99,7 +105,7 @@ def _write(*operands: jax.Array, quantiser: Quantiser, request: Request) -> Any:
         return from_bytes(written, cache), scales
 
     specs = tuple(PartitionSpec(*meshes.spec_of(stored)) for stored in operands[:2])
-    return meshes.on_any_mesh(write, specs, *operands)
+    return meshes.with_auto_axes(write, specs, *operands)
 
 
 _write_a_copy = jax.jit(_write, static_argnames=("quantiser", "request"))

@@ -17,13 +17,12 @@ from jax import lax
 
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.device import Device
-from jax_ascend_ops.core.operator import Backend, Operator
+from jax_ascend_ops.core.operator import Backend, Operator, TuningKey
 from jax_ascend_ops.indexer.quantiser import MX_GROUP, Quantiser
-from jax_ascend_ops.pallas import cache_tiling
 from jax_ascend_ops.pallas.cache_write import cpu as cpu_cache
-from jax_ascend_ops.pallas.cache_write import tiling as cpu_tiling
-from jax_ascend_ops.pallas.gpu import cache as gpu_cache
-from jax_ascend_ops.pallas.tpu import cache as tpu_cache
+from jax_ascend_ops.pallas.cache_write import gpu as gpu_cache
+from jax_ascend_ops.pallas.cache_write import tiling as cache_tiling
+from jax_ascend_ops.pallas.cache_write import tpu as tpu_cache
 
 _MOST_FOLDED_GROUPS = 8
 
@@ -166,12 +165,12 @@ def _plan_cpu(
     *,
     quantiser: Quantiser,
     **knobs: Any,
-) -> cpu_tiling.CpuWriteTiling:
-    return cpu_tiling.cpu_write(math.prod(cache.shape[:-1]), x.shape, **knobs)
+) -> cache_tiling.CpuWriteTiling:
+    return cache_tiling.cpu_write(math.prod(cache.shape[:-1]), x.shape, **knobs)
 
 
 def _run_cpu(
-    tiling: cpu_tiling.CpuWriteTiling,
+    tiling: cache_tiling.CpuWriteTiling,
     cache: jax.Array,
     scales: jax.Array,
     x: jax.Array,
@@ -202,7 +201,7 @@ WRITE = Operator(
     reference=functools.partial(_on_bytes(_write), None),
     xla=Backend(_plan_xla, _on_bytes(_write)),
     kernels={
-        "cpu": Backend(_plan_cpu, _run_cpu, cpu_tiling.CPU_SWEEP),
+        "cpu": Backend(_plan_cpu, _run_cpu, cache_tiling.CPU_SWEEP),
         "cuda": _accelerator_kernel(
             cache_tiling.gpu_cache, gpu_cache.write_rows, cache_tiling.GPU_SWEEP
         ),
@@ -210,5 +209,5 @@ WRITE = Operator(
             cache_tiling.tpu_cache, tpu_cache.write_rows, cache_tiling.TPU_SWEEP
         ),
     },
-    byte_operands=2,
+    tuning_key=TuningKey(byte_operands=2),
 )

@@ -1,6 +1,7 @@
 """The tiling of the CPU kernel for the table's gradient."""
 
 import dataclasses
+import math
 
 import numpy as np
 
@@ -11,9 +12,16 @@ from jax_ascend_ops.pallas.backends.cpu.tiling import (
     items_per_block,
     threads_for,
 )
-from jax_ascend_ops.pallas.bag.tiling import register_columns, row_cost
-from jax_ascend_ops.pallas.bag_tiling import require_work
-from jax_ascend_ops.pallas.tiling import ceil_div
+from jax_ascend_ops.pallas.bag.tiling import gpu_bag, register_columns, require_work, row_cost
+from jax_ascend_ops.pallas.tiling import (
+    Tiling,
+    ceil_div,
+    require_32_bit,
+    require_elements,
+    round_up,
+)
+
+GPU_SEGMENT_SWEEP = ({"span": 32}, {"span": 128}, {"rows_in_flight": 4}, {"rows_in_flight": 16})
 
 CPU_SWEEP = ({"columns": 64}, {"digit_bits": 8}, {"positions_per_block": 2**16})
 
@@ -70,4 +78,41 @@ def cpu_gradient(
         rows_per_block=rows_per_block
         or items_per_block(result_rows, width * dtype.itemsize, least_rows),
         settle_rows=settle_rows,
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class GpuSegmentTiling(Tiling):
+    """One block for each span of sorted positions and tile of columns.
+
+    Attributes:
+        columns, vector, rows_in_flight: As in `GpuBagTiling`.
+        span: Positions of one block. Each pass leaves two for each span to the next.
+    """
+
+    columns: int
+    vector: int
+    rows_in_flight: int
+    span: int
+
+
+def gpu_segments(
+    table_shape: tuple[int, ...],
+    dtype: np.dtype,
+    positions: int,
+    bags: int,
+    *,
+    span: int = 64,
+    rows_in_flight: int | None = None,
+) -> GpuSegmentTiling:
+    """The rows that it reads are float32, whatever the table's dtype."""
+    require_32_bit(dtype)
+    rows = gpu_bag(table_shape, np.dtype(np.float32), positions, bags)
+    require_elements(ceil_div(positions, span) * (table_shape[1] // rows.columns), "blocks")
+    depth = math.gcd(rows_in_flight or min(rows.rows_in_flight, 8), span)
+    return GpuSegmentTiling(
+        columns=rows.columns,
+        vector=rows.vector,
+        rows_in_flight=depth,
+        span=min(span, round_up(positions, depth)),
     )

@@ -5,8 +5,12 @@ import dataclasses
 import numpy as np
 
 from jax_ascend_ops.pallas.backends.cpu.tiling import ColumnTiles, CpuTiling, threads_for
-from jax_ascend_ops.pallas.bag.tiling import prefetch_distance, register_columns, row_cost
-from jax_ascend_ops.pallas.bag_tiling import require_work
+from jax_ascend_ops.pallas.bag.tiling import (
+    prefetch_distance,
+    register_columns,
+    require_work,
+    row_cost,
+)
 
 CPU_SWEEP = tuple({"prefetch_rows": rows} for rows in (4, 8, 32))
 

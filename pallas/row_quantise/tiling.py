@@ -2,18 +2,38 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
+import numpy as np
 
 from jax_ascend_ops.pallas.backends.cpu.tiling import (
     CpuTiling,
     if_tiny,
     items_per_block,
-    power_of_two_within,
     threads_for,
 )
-from jax_ascend_ops.pallas.tiling import require_32_bit, require_elements
+from jax_ascend_ops.pallas.backends.gpu.tiling import (
+    GPU_THREADS,
+    GPU_VECTOR_BYTES,
+    GpuTileTiling,
+    thread_grid,
+)
+from jax_ascend_ops.pallas.backends.tpu.tiling import TPU_LANES, TpuTileTiling
+from jax_ascend_ops.pallas.tiling import (
+    Declined,
+    ceil_div,
+    power_of_two_within,
+    require_32_bit,
+    require_elements,
+    round_up,
+)
 
+_GPU_WIDEST_ROW = 2**14
+_TPU_WIDEST_ROW = 2**16
+
+GPU_SWEEP = ({"tile": 1024}, {"tile": 4096}, {"tile": 8192})
+TPU_SWEEP = ({"tile": 2**16}, {"tile": 2**19})
 CPU_SWEEP = ({"tile": 16}, {"tile": 64}, {"rows_per_block": 64})
 
 _ELEMENT_COST = 6  # in bytes streamed
@@ -44,4 +64,40 @@ def cpu_rows(
         slower=if_tiny(x.size),
         rows_per_block=rows_per_block or items_per_block(rows, columns, _BLOCK_ELEMENTS // columns),
         tile=power_of_two_within(min(tile, columns)),
+    )
+
+
+def gpu_rows(x: Any, *, tile: int = 2048) -> GpuTileTiling:
+    """Whole rows in registers. One of up to 1024 stays in a warp, and needs no barrier."""
+    require_32_bit(x.dtype)
+    require_elements(x.size, "elements")
+    view = x.size // x.shape[-1], x.shape[-1]
+    if view[1] > _GPU_WIDEST_ROW:
+        raise Declined(f"a row must fit in registers, {_GPU_WIDEST_ROW} at most; it has {view[1]}")
+    if view[1] == 1:
+        raise Declined("Mosaic GPU cannot reduce rows of one element")
+    vector = math.gcd(GPU_VECTOR_BYTES // x.dtype.itemsize, view[1])
+    threads = thread_grid(view, vector, 32 if view[1] <= 1024 else GPU_THREADS)
+    columns = view[1] - view[1] % (threads[1] * vector)
+    rows = max(power_of_two_within(min(view[0], tile // columns)), threads[0])
+    return GpuTileTiling(view=view, tile=(rows, columns), threads=threads, vector=vector)
+
+
+def tpu_rows(x: Any, *, tile: int = 2**18) -> TpuTileTiling:
+    """Blocks of whole rows, with about `tile` elements."""
+    require_32_bit(x.dtype)
+    require_elements(x.size, "elements")
+    rows, columns = view = x.size // x.shape[-1], x.shape[-1]
+    if columns > _TPU_WIDEST_ROW:
+        raise Declined(
+            f"32 rows must fit in VMEM, each {_TPU_WIDEST_ROW} at most; it has {columns}"
+        )
+    copies = None
+    if x.dtype == np.float16:
+        copies = "Mosaic TPU has no float16, so XLA converts it outside the kernel"
+    elif columns % TPU_LANES or x.shape[-2] % 32:
+        copies = "XLA may copy the arrays, as they are no whole tiles of 32 x 128"
+    block_rows = min(rows, round_up(ceil_div(tile, round_up(columns, TPU_LANES)), 32))
+    return TpuTileTiling(
+        view=view, block=(block_rows, columns), operand_views=(view,), copies=copies
     )

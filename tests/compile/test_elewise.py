@@ -5,9 +5,10 @@ import functools
 import jax.numpy as jnp
 import pytest
 
+import jax_ascend_ops as jao
 from jax_ascend_ops import elewise
-from tests.compile.test_kernels import MB, assert_in_flight, compile_kernel, wide_loads
-from tests.elewise_oracle import CALLS
+from tests.compile.support import MB, assert_in_flight, compile_kernel, wide_loads
+from tests.elewise.oracle import CALLS
 from tests.support import spec
 
 
@@ -47,3 +48,21 @@ def test_rows_of_other_widths(target, shape):
     function = functools.partial(elewise.dynamic_quant, asymmetric=True)
     registers = 128 if shape[1] <= 8192 else 255  # a block holds its row whole
     compile_kernel(target, function, spec(shape, jnp.bfloat16), registers=registers)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype"),
+    [
+        ("sin", (2**26 + 5,), jnp.float32),
+        ("cos", (8192, 8192), jnp.bfloat16),
+        ("sin", (4099, 384), jnp.float16),
+        ("cos", (5, 8), jnp.float32),
+        ("sin", (4096, 128), jnp.bfloat16),
+        ("cos", (4096, 128), jnp.float16),
+    ],
+)
+def test_sine(target, name, shape, dtype):
+    program, tiling = compile_kernel(target, getattr(jao.elewise, name), spec(shape, dtype))
+    assert tiling.copies or program.temporary_bytes < MB
+    if target.is_gpu and shape[0] > 5:
+        assert wide_loads(program) >= 2

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_ascend_ops as jao
-from tests import epilogues
+from tests.fusion import epilogues
 from tests.support import spec
 
 BF16 = jnp.bfloat16
@@ -95,7 +95,7 @@ def test_past_2_to_the_32_elements_in_64_bit_mode(target, compile_fused, x64):
         BF16,
         jnp.int8,
         *(
-            pytest.param(each, marks=pytest.mark.exhaustive)
+            pytest.param(each, marks=pytest.mark.thorough)
             for each in (jnp.float32, jnp.float16, jnp.int32)
         ),
     ],

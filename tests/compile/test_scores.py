@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_ascend_ops as jao
-from tests.compile.test_kernels import MB, compile_kernel
+from tests.compile.support import MB, compile_kernel
 from tests.support import spec
 
 
@@ -45,3 +45,12 @@ def test_scores_read_the_cache_where_it_lies(
         assert "wgmma.mma_async instructions are serialized" not in program.assembler_report
         assert program.resident_blocks >= 2
         assert program.resident_blocks * tiling.keys * width >= 2**15  # bytes in flight
+
+
+def test_the_reader_copies_no_cache(target):
+    cache = jax.eval_shape(lambda: jao.IndexerCache.empty(2**17, 64, 128))
+    operands = spec((4, 1, 64, 128)), spec((4, 1, 64)), cache
+    lists = spec((4, 512), jnp.int32), spec((4,), jnp.int32)
+    if target.is_gpu:
+        pytest.skip("XLA tunes a GPU's matrix products on the device itself")
+    assert target.compile(jao.indexer_scores, *operands, *lists).temporary_bytes < 256 * MB

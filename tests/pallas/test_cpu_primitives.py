@@ -31,12 +31,12 @@ UNARY = {
 }
 
 
-def kind_of(dtype):
+def call_key(dtype):
     return "f" if is_float(dtype) else dtype.kind
 
 
 def operations(table, dtype):
-    return [f for kinds, functions in table.items() if kind_of(dtype) in kinds for f in functions]
+    return [f for kinds, functions in table.items() if call_key(dtype) in kinds for f in functions]
 
 
 def conversions(dtype):

@@ -111,7 +111,7 @@ def patch(monkeypatch):
     """Lets a test pose as another machine."""
 
     def forget():
-        host.obstacle.cache_clear()
+        host.unsupported_reason.cache_clear()
         ffi.version_obstacle.cache_clear()
 
     forget()

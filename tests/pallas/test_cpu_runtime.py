@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 import jax_ascend_ops as jao
 from jax_ascend_ops.pallas.backends.cpu import ffi, launch, primitives
 from jax_ascend_ops.pallas.backends.cpu.launch import Stage
-from tests import bag_oracle
+from tests.bag import oracle as bag_oracle
 from tests.pallas.cpu_support import run_python
 from tests.support import assert_matches, cpu_kernels, spec, tiled
 

@@ -11,8 +11,8 @@ import numpy as np
 
 import jax_ascend_ops as jao
 from jax_ascend_ops.core.device import local_device
-from jax_ascend_ops.harness.compare import EXACT, Tolerance
 from jax_ascend_ops.harness.suite import Workload, normal, rotating
+from jax_ascend_ops.testing.comparison import EXACT, Tolerance
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 import jax_ascend_ops as jao
-from jax_ascend_ops.harness.compare import Tolerance
 from jax_ascend_ops.harness.suite import Workload, normal, rotating
+from jax_ascend_ops.testing.comparison import Tolerance
 
 _WIDTH, _BLOCK, _HEADS, _TOP_K = 128, 64, 64, 2048
 

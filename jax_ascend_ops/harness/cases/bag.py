@@ -9,8 +9,8 @@ import numpy as np
 
 import jax_ascend_ops as jao
 from jax_ascend_ops.harness.cases._bag_workloads import WORKLOADS
-from jax_ascend_ops.harness.compare import EXACT, Tolerance
 from jax_ascend_ops.harness.suite import Case, Suite, eager_call
+from jax_ascend_ops.testing.comparison import EXACT, Tolerance
 
 # Sums of a few dozen terms near 1, in any order, and then one rounding.
 _SUM = Tolerance(ulps=1, absolute=2e-5)

@@ -12,8 +12,8 @@ import numpy as np
 from jax_ascend_ops.core.device import local_device
 from jax_ascend_ops.fusion.api import fuse
 from jax_ascend_ops.fusion.matmul import matmul
-from jax_ascend_ops.harness.compare import Tolerance
 from jax_ascend_ops.harness.suite import Case, Suite, Workload, eager_call, normal, rotating
+from jax_ascend_ops.testing.comparison import Tolerance
 
 _Shapes = Sequence[tuple[int, ...]]
 

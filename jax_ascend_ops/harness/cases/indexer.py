@@ -10,8 +10,8 @@ import numpy as np
 
 import jax_ascend_ops as jao
 from jax_ascend_ops.harness.cases._indexer_workloads import SCORES, SELECTIONS, WRITES, draw_cache
-from jax_ascend_ops.harness.compare import Tolerance
 from jax_ascend_ops.harness.suite import Case, Suite, eager_call
+from jax_ascend_ops.testing.comparison import Tolerance
 
 
 def _write_case(

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ascend_ops import elewise
-from jax_ascend_ops.harness.compare import EXACT, Tolerance
 from jax_ascend_ops.harness.suite import Case, Suite, Workload, eager_call, rotating
+from jax_ascend_ops.testing.comparison import EXACT, Tolerance
 
 _F32, _F16, _I8 = np.float32, np.float16, np.int8
 

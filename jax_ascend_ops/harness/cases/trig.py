@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ascend_ops import elewise
-from jax_ascend_ops.harness.compare import Tolerance
 from jax_ascend_ops.harness.suite import Case, Suite, Workload, eager_call, normal, rotating
+from jax_ascend_ops.testing.comparison import Tolerance
 
 _SPECIAL = (0.0, -0.0, 1e-30, np.pi, -np.pi / 2, 52516.434, 2e5, 7.729179e28, np.inf, np.nan)
 

@@ -48,7 +48,7 @@ def _architecture() -> str:
 
 
 @functools.cache
-def obstacle() -> str | None:
+def unsupported_reason() -> str | None:
     """Why this machine cannot run CPU kernels, or None."""
     if sys.platform not in ("linux", "darwin") or _architecture() not in ("x86_64", "aarch64"):
         return (

@@ -67,7 +67,7 @@ class Lowering:
 
     def window(self, equation: JaxprEqn, ref: Window, indices: Sequence[Value]) -> Window:
         indexers = jax.tree.unflatten(equation.params["tree"], indices)
-        return memory.narrow(self.builder, ref, indexers, checked=self.checked)
+        return memory.saturate_to_int32(self.builder, ref, indexers, checked=self.checked)
 
 
 def _get(lowering: Lowering, equation: JaxprEqn, ref: Window, *indices: Value) -> list[Value]:

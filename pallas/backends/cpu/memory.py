@@ -40,7 +40,9 @@ class Window:
         return cls(pointer, dtype, shape, tuple(strides), f"{name}, {dtype}{list(shape)}")
 
 
-def narrow(b: Builder, window: Window, indexers: Sequence[Any], *, checked: bool) -> Window:
+def saturate_to_int32(
+    b: Builder, window: Window, indexers: Sequence[Any], *, checked: bool
+) -> Window:
     """Applies a Ref's indexers, whose traced indices have been replaced by `Value`s."""
     for indexer in indexers:
         if not hasattr(indexer, "indices"):

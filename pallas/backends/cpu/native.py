@@ -21,7 +21,7 @@ _libraries: dict[str, Any] = {}
 _MOST_AUTOMATIC_KERNELS = 4096
 
 
-def crowded_reason() -> str | None:
+def too_many_kernels_reason() -> str | None:
     """Says so if this process should load no more kernels than it is asked to."""
     if len(_libraries) < _MOST_AUTOMATIC_KERNELS:
         return None

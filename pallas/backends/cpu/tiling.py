@@ -27,7 +27,7 @@ class CpuTiling(Tiling):
     slower: str | None = None
 
     @property
-    def drawback(self) -> str | None:
+    def reason_to_avoid(self) -> str | None:
         return self.copies or self.slower
 
 
@@ -47,11 +47,6 @@ def if_tiny(elements: int) -> str | None:
     if elements >= _TINY_ELEMENTS:
         return None
     return f"XLA was measured faster on fewer than {_TINY_ELEMENTS} elements"
-
-
-def power_of_two_within(limit: int) -> int:
-    """Vectors have such lengths, as LLVM splits any other into scalars."""
-    return 1 << (limit.bit_length() - 1)
 
 
 def items_per_block(items: int, item_bytes: int, least: int) -> int:

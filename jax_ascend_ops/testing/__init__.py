@@ -1,0 +1,6 @@
+"""Differential testing: compares implementations with each other on your own arrays."""
+
+from jax_ascend_ops.testing.api import Report, assert_agree, compare, default_tolerance
+from jax_ascend_ops.testing.comparison import Tolerance
+
+__all__ = ["Report", "Tolerance", "assert_agree", "compare", "default_tolerance"]

@@ -1,0 +1,73 @@
+"""Register tiles of any shape, and the walk over a `GpuTileTiling`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS, GpuTileTiling
+from jax_ascend_ops.pallas.compat import pl, plgpu, tiled_layout
+
+
+def tile_layout(threads: tuple[int, int], vector: int) -> Any:
+    """Consecutive threads take consecutive vectors of a row, then the next rows."""
+    rows, columns = threads
+    lane_columns = min(columns, 32)
+    lane_rows = min(rows, 32 // lane_columns)
+    warps = rows * columns // (lane_rows * lane_columns)
+    tiles = ((rows, columns * vector), (lane_rows, lane_columns * vector), (vector,))
+    warp_dims = (plgpu.Replicated(4 // warps), -5, -4) if warps < 4 else (-5, -4)
+    # Even a Replicated(1) keeps Mosaic from reducing with `redux`, which a T4 lacks.
+    lane_dims = (plgpu.Replicated(32 // (lane_rows * lane_columns)), -3, -2)
+    return tiled_layout(tiles, warp_dims, lane_dims)
+
+
+def spread(values: jax.Array, axes: tuple[int, ...], shape: tuple[int, int], layout: Any) -> Any:
+    """A scalar, or a vector along one of the axes, as a tile."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, axes), layout)
+
+
+def for_row_tiles(tiling: GpuTileTiling, number: jax.Array, body: Callable[[Any], None]) -> None:
+    """Calls `body(first_row)` for tile `number`, and after the last whole one for the tail too."""
+    rows, step = tiling.view[-2], tiling.tile[0]
+    if rows % step == 0:
+        body(number * step)
+    else:
+        count = 1 + (number == rows // step - 1).astype(jnp.int32)
+        pl.loop(np.int32(0), count)(lambda i: body(jnp.minimum((number + i) * step, rows - step)))
+
+
+def swizzled(shape: tuple[int, ...], dtype: Any, columns: int) -> Any:
+    """Shared memory for TMA and wgmma, which is used `columns` at a time."""
+    line = min(128, columns * dtype.itemsize)
+    tiles = plgpu.TilingTransform((8, line // dtype.itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiles, plgpu.SwizzleTransform(line)))
+
+
+def row_layout(columns: int, vector: int) -> Any:
+    """A row that is a multiple of 16 long. Threads that it cannot occupy mirror the others."""
+    if columns % 32:
+        lanes = (plgpu.Replicated(2), -2)
+        return plgpu.Layout.TILED(plgpu.Tiling(((16,), (1,))), (plgpu.Replicated(4),), lanes, -1)
+    if columns % GPU_THREADS == 0:
+        return plgpu.Layout.WG_STRIDED((columns,), vec_size=vector)
+    if columns % 64 == 0:
+        tiles, warps = ((64,), (32,), (1,)), (plgpu.Replicated(2), -3)
+    else:
+        tiles, warps = ((32,), (1,)), (plgpu.Replicated(4),)  # type: ignore[assignment]
+    return plgpu.Layout.TILED(plgpu.Tiling(tiles), warp_dims=warps, lane_dims=(-2,), vector_dim=-1)
+
+
+def load_tile(ref: Any, start: Any, size: int, vector: int) -> jax.Array:
+    """`ref[start : start + size]`, `vector` elements a load. `start` must be a multiple of that."""
+    layout = plgpu.Layout.WG_STRIDED((size,), vec_size=vector)
+    return plgpu.load(ref.at[pl.ds(start, size)], layout=layout, optimized=False)
+
+
+def flat_for_threads(x: jax.Array) -> jax.Array:
+    """`x` flattened, and padded with zeros if it has fewer elements than a block has threads."""
+    flat = x.reshape(-1)
+    return jnp.pad(flat, (0, GPU_THREADS - x.size)) if x.size < GPU_THREADS else flat

@@ -1,0 +1,1 @@
+"""A tiled matrix product with a fused epilogue."""

@@ -1,0 +1,1 @@
+"""Scores queries against the keys of a paged, quantised cache."""

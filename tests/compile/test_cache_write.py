@@ -1,0 +1,43 @@
+"""The cache write's kernels through the real compiler. Nothing here runs."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_ascend_ops as jao
+from tests.compile.support import MB, assert_in_flight, compile_kernel, wide_loads
+from tests.support import spec
+
+
+@pytest.mark.parametrize(
+    ("mode", "element_format", "width", "dtype", "tokens"),
+    [
+        (1, "e4m3", 128, jnp.bfloat16, 16384),
+        (0, "e5m2", 128, jnp.float16, 8),
+        (1, "hifloat8", 64, jnp.float32, 1000),
+        (2, "hifloat8", 96, jnp.bfloat16, 1000),
+        (3, "e2m1", 128, jnp.float16, 1000),
+        (1, "hifloat8", 256, jnp.float32, 1000),
+    ],
+)
+def test_cache_write_in_place_past_2_gib(target, mode, element_format, width, dtype, tokens):
+    options = {"quant_mode": mode, "element_format": element_format, "round_scale": width > 64}
+    cache = jax.eval_shape(lambda: jao.IndexerCache.empty(2**19 + 2, 64, width, **options))
+    operands = cache, spec((tokens, width), dtype), spec((tokens,), jnp.int32)
+    registers = 128 if width <= 128 else 255  # a block holds its 32 keys whole
+    program, tiling = compile_kernel(
+        target, jao.IndexerCache.write, *operands, donated=1, registers=registers
+    )
+    assert tiling.copies is None
+    if target.is_gpu and width >= 128:
+        assert wide_loads(program) >= 4 or mode == 3
+        assert_in_flight(program, tiling.tokens_per_block * width * operands[1].dtype.itemsize)
+    assert program.temporary_bytes < 16 * MB
+    assert program.aliased_bytes >= jax.tree.leaves(cache)[0].size > 2**31
+
+
+def test_cache_write_to_upstreams_arrays(target):
+    stored = spec((4096, 64, 1, 128), jnp.float8_e4m3fn), spec((4096, 64, 1, 1))
+    tokens = spec((64, 128), jnp.bfloat16), spec((64,), jnp.int32)
+    program, tiling = compile_kernel(target, jao.indexer_quant_cache, *stored, *tokens, donated=2)
+    assert program.temporary_bytes < MB if target.is_gpu else "4-D cache" in tiling.copies
