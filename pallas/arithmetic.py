@@ -1,23 +1,9 @@
 """The forms in which kernels are given their arithmetic."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
-
-
-class Shortcut(NamedTuple):
-    """A cheaper form of a function of one tile: `usual`, wherever `is_unusual` is false."""
-
-    usual: Callable[..., jax.Array]
-    is_unusual: Callable[..., jax.Array]
-
-
-class Pointwise(NamedTuple):
-    """An elementwise function of tiles of one shape. `general` is right for every element."""
-
-    general: Callable[..., jax.Array]
-    shortcut: Shortcut | None = None
 
 
 class Pooling(Protocol):
@@ -77,23 +63,6 @@ class Quantising(Protocol):
 
     def codes(self, x: jax.Array, factor: jax.Array) -> jax.Array:
         """Elementwise: the codes."""
-
-
-class RowQuantising(Protocol):
-    """Turns rows of floats into int8 codes and float32 parameters. Every method is elementwise."""
-
-    @property
-    def parameter_count(self) -> int:
-        """How many are stored for each row."""
-
-    def measures(self, x: jax.Array) -> tuple[jax.Array, ...]:
-        """int32. Their maxima over a row are its peaks."""
-
-    def parameters(self, dtype: Any, *peaks: jax.Array) -> tuple[Any, Any]:
-        """The parameters, and the factors for `codes`. `dtype` is that of what was measured."""
-
-    def codes(self, x: jax.Array, factor: jax.Array, *more_factors: jax.Array) -> jax.Array:
-        """int8."""
 
 
 class Epilogue(Protocol):

@@ -14,11 +14,11 @@ from jax_ascend_ops.core.operator import Backend, Operator
 from jax_ascend_ops.core.reductions import max_of_rows
 from jax_ascend_ops.elewise.quantisers import DynamicQuantiser
 from jax_ascend_ops.elewise.table import ROWS, Row
-from jax_ascend_ops.pallas.arithmetic import Pointwise
 from jax_ascend_ops.pallas.map import cpu as cpu_map
 from jax_ascend_ops.pallas.map import gpu as gpu_map
 from jax_ascend_ops.pallas.map import tiling as map_tiling
 from jax_ascend_ops.pallas.map import tpu as tpu_map
+from jax_ascend_ops.pallas.map.arithmetic import Pointwise
 from jax_ascend_ops.pallas.row_quantise import cpu as cpu_rows
 from jax_ascend_ops.pallas.row_quantise import gpu as gpu_rows
 from jax_ascend_ops.pallas.row_quantise import tiling as row_tiling
@@ -51,7 +51,7 @@ def _on_tiles(function: Callable[..., Any], dtype: np.dtype, attributes: Any) ->
 def _tile_function(row: Row, dtype: np.dtype, attributes: Any) -> Pointwise:
     general, shortcut = _on_tiles(row.tile or row.plain, dtype, attributes), row.shortcut
     if shortcut is not None:
-        shortcut = shortcut._replace(usual=_on_tiles(shortcut.usual, dtype, attributes))
+        shortcut = shortcut._replace(function=_on_tiles(shortcut.function, dtype, attributes))
     return Pointwise(general, shortcut)
 
 
@@ -134,7 +134,7 @@ def _quantise_rows(form: str, x: jax.Array, *, asymmetric: bool) -> tuple[jax.Ar
     quantiser = DynamicQuantiser(asymmetric)
     if form == "integer maxima":  # XLA's CPU would store 16-bit rows as float32 to reduce them
         parameters, factors = quantiser.parameters(
-            x.dtype, *map(max_of_rows, quantiser.measures(x))
+            x.dtype, *map(max_of_rows, quantiser.sort_keys(x))
         )
     else:
         parameters, factors = quantiser.plain_parameters(x)

@@ -116,7 +116,7 @@ class DynamicQuantiser:
         v = _unfused(v) + offset[0][..., None] if offset else v
         return jnp.clip(lax.round(v), -128, 127).astype(jnp.int8), *parameters
 
-    def measures(self, x: jax.Array) -> tuple[jax.Array, ...]:
+    def sort_keys(self, x: jax.Array) -> tuple[jax.Array, ...]:
         """Integers in the order of x and of -x, or of |x|. Any NaN tops one of them."""
         bits = widen(floats.to_bits(x))
         if not self.asymmetric:

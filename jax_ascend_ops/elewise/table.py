@@ -13,7 +13,7 @@ from jax_ascend_ops.core import casts, floats
 from jax_ascend_ops.core.inputs import FLOAT_DTYPES
 from jax_ascend_ops.core.operator import Backend
 from jax_ascend_ops.elewise import quantisers, shapes, trig
-from jax_ascend_ops.pallas.arithmetic import Shortcut
+from jax_ascend_ops.pallas.map.arithmetic import Shortcut
 
 # ATB's tags for dtypes, in the names of its kernels.
 TAGS = {

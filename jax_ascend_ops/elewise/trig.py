@@ -18,7 +18,7 @@ from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.inputs import is_static
 from jax_ascend_ops.core.operator import Backend
 from jax_ascend_ops.core.reductions import any_by_rows
-from jax_ascend_ops.pallas.arithmetic import Shortcut
+from jax_ascend_ops.pallas.map.arithmetic import Shortcut
 
 # π/2 to 68 bits, enough for the worst cancellation below HUGE. All parts but the last have 7
 # bits, so that their products with a count of up to 2^17 are exact.
@@ -62,8 +62,8 @@ Reduced = tuple[jax.Array, jax.Array]  # r, and an integer whose lowest bit is k
 def sine(quarter_turns: int) -> tuple[_Function, Shortcut]:
     """sin(x + quarter_turns·π/2), for `quarter_turns` 0 or 1, computed in float32."""
     shortcut = Shortcut(
-        usual=lambda x: _sine(x, quarter_turns, _reduce_moderate),
-        is_unusual=lambda x: _size_bits(x) >= _HUGE_BITS,
+        function=lambda x: _sine(x, quarter_turns, _reduce_moderate),
+        needs_general=lambda x: _size_bits(x) >= _HUGE_BITS,
     )
     return lambda x: _sine(x, quarter_turns, _reduce_any), shortcut
 
@@ -82,7 +82,7 @@ def xla_path(native: _Function, general: _Function, shortcut: Shortcut, *, is_od
     def run(form: str, x: jax.Array, *, dtype: np.dtype) -> jax.Array:
         if form.startswith("polynomial"):
             unusual = _any_unusual(shortcut, x, flatten="plain search" not in form)
-            return lax.cond(unusual, general, shortcut.usual, x)
+            return lax.cond(unusual, general, shortcut.function, x)
         if form == "native, tiny values kept":  # XLA would flush subnormals
             bits = floats.to_bits(x), floats.to_bits(native(x).astype(dtype))
             return floats.from_bits(jnp.where(_size_bits(x) < _TINY_BITS, *bits), dtype)
@@ -96,9 +96,9 @@ def _any_unusual(shortcut: Shortcut, x: jax.Array, *, flatten: bool) -> jax.Arra
 
     def search() -> jax.Array:
         if not flatten:
-            return shortcut.is_unusual(x).any()
+            return shortcut.needs_general(x).any()
         flat = x.reshape(-1)
-        return any_by_rows(lambda start, stop: shortcut.is_unusual(flat[start:stop]), x.size)
+        return any_by_rows(lambda start, stop: shortcut.needs_general(flat[start:stop]), x.size)
 
     if x.dtype != jnp.float32 or (is_static(x.size) and x.size <= _DIRECT_SEARCH_ELEMENTS):
         return search()

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas.arithmetic import Pointwise
 from jax_ascend_ops.pallas.backends.cpu import loops
 from jax_ascend_ops.pallas.backends.cpu.launch import Stage, View, launch
 from jax_ascend_ops.pallas.compat import pl
+from jax_ascend_ops.pallas.map.arithmetic import Pointwise
 from jax_ascend_ops.pallas.map.tiling import CpuMapTiling
 
 _RARE_LANES = 8  # the general form is long and seldom runs, so it is compiled for one register
@@ -92,8 +92,8 @@ def _apply(
     def by_shortcut(number: jax.Array, unusual: jax.Array) -> jax.Array:
         first = start + loops.tile_start(number, tile, size)
         values = load(first, tile)
-        out_ref[pl.ds(first, tile)] = shortcut.usual(values)
-        return unusual | shortcut.is_unusual(values)
+        out_ref[pl.ds(first, tile)] = shortcut.function(values)
+        return unusual | shortcut.needs_general(values)
 
     def redo(number: jax.Array) -> None:
         @loops.each(0, tile // lanes)
@@ -101,7 +101,7 @@ def _apply(
             first = start + loops.tile_start(number, tile, size) + part * lanes
             values = load(first, lanes)
 
-            @pl.when(shortcut.is_unusual(values).any())
+            @pl.when(shortcut.needs_general(values).any())
             def _() -> None:
                 out_ref[pl.ds(first, lanes)] = function.general(values)
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ascend_ops.pallas.arithmetic import Pointwise
 from jax_ascend_ops.pallas.backends.gpu.launch import launch
 from jax_ascend_ops.pallas.backends.gpu.layouts import for_row_tiles, load_tile, spread, tile_layout
 from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS, GpuTileTiling
 from jax_ascend_ops.pallas.broadcasting import matrix_of, merge_axes, split
 from jax_ascend_ops.pallas.compat import pl, plgpu, store_row
+from jax_ascend_ops.pallas.map.arithmetic import Pointwise
 from jax_ascend_ops.pallas.tiling import round_up
 
 
@@ -86,9 +86,9 @@ def _map_with_shortcut(
     """On flat arrays, as Mosaic cannot reduce a tile of one row to a scalar."""
     assert function.shortcut is not None
     values = load_tile(x_ref, start, size, vector)
-    y_ref[pl.ds(start, size)] = function.shortcut.usual(values)
+    y_ref[pl.ds(start, size)] = function.shortcut.function(values)
 
-    @pl.when(function.shortcut.is_unusual(values).astype(jnp.int32).max() > 0)
+    @pl.when(function.shortcut.needs_general(values).astype(jnp.int32).max() > 0)
     def _() -> None:
         # One element a thread, so that this rare path does not set the register count.
         @pl.loop(np.int32(0), np.int32(size // GPU_THREADS))

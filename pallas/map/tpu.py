@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ascend_ops.pallas.arithmetic import Pointwise
 from jax_ascend_ops.pallas.backends.tpu.blocks import broadcastable, load_block, widened
 from jax_ascend_ops.pallas.backends.tpu.launch import launch
 from jax_ascend_ops.pallas.backends.tpu.tiling import TPU_LANES, TpuTileTiling
 from jax_ascend_ops.pallas.broadcasting import Shape, matrix_of
 from jax_ascend_ops.pallas.compat import pl, pltpu
+from jax_ascend_ops.pallas.map.arithmetic import Pointwise
 from jax_ascend_ops.pallas.tiling import ceil_div
 
 
@@ -51,8 +51,8 @@ def map_tiles(
         if function.shortcut is None:
             store(function.general(*tiles()))
         else:
-            store(function.shortcut.usual(*tiles()))
-            is_unusual = function.shortcut.is_unusual(*tiles()).astype(jnp.int32).max() > 0
+            store(function.shortcut.function(*tiles()))
+            is_unusual = function.shortcut.needs_general(*tiles()).astype(jnp.int32).max() > 0
             pl.when(is_unusual)(lambda: store(function.general(*tiles())))
 
     def blocks_of(own: Shape) -> Any:

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ascend_ops.pallas.arithmetic import RowQuantising
 from jax_ascend_ops.pallas.backends.cpu import loops, primitives
 from jax_ascend_ops.pallas.backends.cpu.launch import Stage, View, launch
 from jax_ascend_ops.pallas.compat import pl
+from jax_ascend_ops.pallas.row_quantise.arithmetic import RowQuantising
 from jax_ascend_ops.pallas.row_quantise.tiling import CpuRowTiling
 from jax_ascend_ops.pallas.tiling import ceil_div
 
@@ -26,7 +26,7 @@ def quantise_rows(quantising: RowQuantising, tiling: CpuRowTiling, x: jax.Array)
         @loops.each(*loops.span(block, tiling.rows_per_block, rows))
         def _(row: jax.Array) -> None:
             def measure(tile: Any) -> tuple[jax.Array, ...]:
-                return quantising.measures(x_ref[row, columns_of(tile)])
+                return quantising.sort_keys(x_ref[row, columns_of(tile)])
 
             def raise_peaks(tile: jax.Array, peaks: Any) -> Any:
                 return jax.tree.map(jnp.maximum, peaks, measure(tile))

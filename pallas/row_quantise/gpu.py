@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ascend_ops.pallas.arithmetic import RowQuantising
 from jax_ascend_ops.pallas.backends.gpu.launch import launch
 from jax_ascend_ops.pallas.backends.gpu.layouts import for_row_tiles, spread, tile_layout
 from jax_ascend_ops.pallas.backends.gpu.tiling import GpuTileTiling
 from jax_ascend_ops.pallas.compat import pl, plgpu, store_row
+from jax_ascend_ops.pallas.row_quantise.arithmetic import RowQuantising
 
 
 def quantise_rows(
@@ -33,7 +33,7 @@ def quantise_rows(
             ]
             peaks = [
                 functools.reduce(jnp.maximum, map(row_maxima, measured))
-                for measured in zip(*map(quantising.measures, tiles), strict=True)
+                for measured in zip(*map(quantising.sort_keys, tiles), strict=True)
             ]
             parameters, factors = quantising.parameters(x.dtype, *peaks)
             for ref, parameter in zip(parameter_refs, parameters, strict=True):

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ascend_ops.pallas.arithmetic import RowQuantising
 from jax_ascend_ops.pallas.backends.tpu.blocks import widened
 from jax_ascend_ops.pallas.backends.tpu.launch import launch
 from jax_ascend_ops.pallas.backends.tpu.tiling import TpuTileTiling
 from jax_ascend_ops.pallas.compat import pl, pltpu
+from jax_ascend_ops.pallas.row_quantise.arithmetic import RowQuantising
 from jax_ascend_ops.pallas.tiling import ceil_div
 
 
@@ -22,7 +22,7 @@ def quantise_rows(
 
     def body(x_ref: Any, codes_ref: Any, *parameter_refs: Any) -> None:
         tile = widened(x_ref[...])
-        peaks = [measured.max(1, keepdims=True) for measured in quantising.measures(tile)]
+        peaks = [measured.max(1, keepdims=True) for measured in quantising.sort_keys(tile)]
         parameters, factors = quantising.parameters(tile.dtype, *peaks)
         for ref, parameter in zip(parameter_refs, parameters, strict=True):
             ref[...] = parameter
