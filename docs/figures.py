@@ -90,7 +90,10 @@ def draw(reports: list[Any]) -> None:
         ]
         axes.scatter(*zip(*points, strict=True), s=22, alpha=0.65, label=version(report))
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(xscale="log", xlabel="the fastest baseline's time over ours: right of the line we are faster")
+    axes.set(
+        xscale="log",
+        xlabel="the fastest baseline's time over ours: right of the line we are faster",
+    )
     axes.set_title("Each dot is one case, on 2 CPU cores")
     axes.set_xticks([0.25, 0.5, 1, 2, 4, 8])
     axes.xaxis.set_major_formatter("{x:g}")

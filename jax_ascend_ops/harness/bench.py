@@ -101,7 +101,8 @@ def _compiled(workload: Workload, implementation: Any, inputs: Any) -> tuple[tim
     """A contender, and its temporary bytes."""
     program = workload.program(implementation).lower(*inputs[0]).compile()
     memory = program.memory_analysis()
-    return timing.in_turn(program, inputs, workload.donated), memory.temp_size_in_bytes
+    temporary_bytes = 0 if memory is None else memory.temp_size_in_bytes
+    return timing.in_turn(program, inputs, workload.donated), temporary_bytes
 
 
 def _measure(workload: Workload, torch: Any, settings: Settings) -> dict[str, Any]:

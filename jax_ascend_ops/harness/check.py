@@ -7,20 +7,22 @@ from typing import Any
 
 import jax
 
-from jax_ascend_ops.core.implementations import INTERPRETERS
+from jax_ascend_ops.core.implementations import INTERPRETERS, ImplementationName
 from jax_ascend_ops.core.operator import Request
-from jax_ascend_ops.harness.suite import Case, Suite
+from jax_ascend_ops.harness.suite import Case, RequestedImplementation, Suite
 from jax_ascend_ops.testing.comparison import Comparison, compare
 from jax_ascend_ops.testing.outcome import Outcome, attempt, compiled_implementations
 
 
-def local_implementations() -> list[str]:
+def local_implementations() -> list[ImplementationName]:
     return [*compiled_implementations(), *(each.name for each in INTERPRETERS)]
 
 
-def run_case(case: Case, implementation: str | None, arrays: Sequence[Any]) -> tuple[Any, Any]:
+def run_case(
+    case: Case, implementation: RequestedImplementation, arrays: Sequence[Any]
+) -> tuple[Any, Any]:
     """The results under jit, and the gradients unless they would mean interpreting it twice."""
-    with_gradients = case.differentiable and not Request.of(implementation).interpreted  # type: ignore[arg-type]
+    with_gradients = case.differentiable and not Request.of(implementation).interpreted
 
     def run(*arrays: jax.Array) -> tuple[Any, Any]:
         gradients = case.gradient(*arrays, implementation=implementation) if with_gradients else ()
@@ -44,7 +46,7 @@ def _reference_results(case: Case, seed: int) -> tuple[Any, Any]:
 
 def check_case(
     case: Case,
-    implementation: str | None,
+    implementation: RequestedImplementation,
     seed: int = 0,
     keep: Callable[[tuple[Any, Any]], None] = lambda got: None,
 ) -> Outcome:
@@ -64,7 +66,9 @@ class Table:
         self.counts: collections.Counter[str] = collections.Counter()
         self._operator: str | None = None
 
-    def add(self, operator: str, case: str, implementation: str | None, outcome: Outcome) -> None:
+    def add(
+        self, operator: str, case: str, implementation: RequestedImplementation, outcome: Outcome
+    ) -> None:
         if operator != self._operator:
             print(operator)
         self._operator = operator
@@ -78,7 +82,9 @@ class Table:
         return not failed
 
 
-def check(suites: Iterable[Suite], implementations: Sequence[str], seed: int) -> bool:
+def check(
+    suites: Iterable[Suite], implementations: Sequence[ImplementationName], seed: int
+) -> bool:
     """Prints a row for each case and implementation. Returns whether none failed."""
     table = Table()
     for suite in suites:

@@ -20,7 +20,7 @@ import numpy as np
 from jax_ascend_ops.core.files import UnreadableFile, atomic_write, check_header
 from jax_ascend_ops.harness import check
 from jax_ascend_ops.harness.info import describe_machine
-from jax_ascend_ops.harness.suite import Case, Suite
+from jax_ascend_ops.harness.suite import Case, RequestedImplementation, Suite
 from jax_ascend_ops.testing.comparison import Tolerance
 
 FORMAT = "jax_ascend_ops.check"
@@ -42,12 +42,12 @@ class SavedCase:
 @dataclasses.dataclass(frozen=True)
 class Recording:
     machine: str
-    implementation: str | None
+    implementation: RequestedImplementation
     cases: list[SavedCase]
 
 
 def record(
-    suites: Iterable[Suite], implementation: str | None, seed: int
+    suites: Iterable[Suite], implementation: RequestedImplementation, seed: int
 ) -> tuple[Recording, bool]:
     """Checks one implementation and keeps its results, wrong ones too. True if none failed."""
     table, cases = check.Table(), []
@@ -63,7 +63,9 @@ def record(
 
 
 def replay(
-    recording: Recording, suites: Iterable[Suite], implementations: Sequence[str | None]
+    recording: Recording,
+    suites: Iterable[Suite],
+    implementations: Sequence[RequestedImplementation],
 ) -> bool:
     """Runs the saved inputs here. True if some case was compared and none failed."""
     print(f"saved on {recording.machine}; replayed on {describe_machine()}")
@@ -76,7 +78,9 @@ def replay(
     return table.finish() and table.counts["passed"] > 0
 
 
-def _replay_case(saved: SavedCase, case: Case | None, implementation: str | None) -> check.Outcome:
+def _replay_case(
+    saved: SavedCase, case: Case | None, implementation: RequestedImplementation
+) -> check.Outcome:
     if case is None:
         return check.Outcome("FAILED", "this release has no such case; upgrade jax_ascend_ops")
     # Each side may be a tolerance away from the reference.

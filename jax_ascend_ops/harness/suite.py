@@ -1,20 +1,31 @@
-"""The records in which an operator hands its cases to the harness and the tests."""
+"""The records that describe an operator's check cases and benchmark workloads."""
 
 import dataclasses
 import functools
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from jax_ascend_ops.core.implementations import ImplementationName
+from jax_ascend_ops.core.types import Array, PyTree, Shape
 from jax_ascend_ops.testing.comparison import EXACT, Tolerance
 
-_BEYOND_CACHES_BYTES = 2**27
-_MOST_SETS = 4096
+# The `implementation` argument of a case or workload. None is the automatic choice.
+RequestedImplementation: TypeAlias = ImplementationName | None
+# Several sets of arguments for one function, all with the same shapes and dtypes.
+InputSets: TypeAlias = Sequence[Sequence[jax.Array]]
+# Does some work once, and returns when the work has finished.
+Timed: TypeAlias = Callable[[], object]
+
+_BYTES_TO_EVICT_CACHES = 2**27
+_MAX_INPUT_SETS = 4096
+_MAX_RANDOM_DRAWS = 4_000_037  # Prime, so that repeated values do not line up with rows.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,13 +35,15 @@ class Case:
     Attributes:
         name: Files of `check --save` refer to it, so a released case keeps its name and function.
         function: `(*arrays, implementation) -> results`. The first result is differentiated.
-        make: Draws the arrays.
+        make: Draws the arrays from a random generator.
+        tolerance: How far the results may be from the reference's.
         differentiable: The positions of the arrays that have a gradient.
-        transformed: Whether the tests also put the case through vmap, scan, shard_map and so on.
+        gradient_tolerance: How far the gradients may be from the reference's.
+        transformed: Whether the tests also run the case under vmap, scan, shard_map and so on.
     """
 
     name: str
-    function: Callable[..., Any]
+    function: Callable[..., PyTree]
     make: Callable[[np.random.Generator], Sequence[np.ndarray]]
     tolerance: Tolerance = EXACT
     differentiable: tuple[int, ...] = ()
@@ -38,10 +51,13 @@ class Case:
     transformed: bool = False
 
     def arrays(self, seed: int = 0) -> list[jax.Array]:
+        """The case's inputs, on the default device."""
         return [jnp.asarray(x) for x in self.make(generator(self.name, seed))]
 
-    def gradient(self, *arrays: jax.Array, implementation: Any) -> Any:
-        """The gradients of the first result, under a fixed cotangent of uneven values."""
+    def gradient(
+        self, *arrays: jax.Array, implementation: RequestedImplementation
+    ) -> tuple[jax.Array, ...]:
+        """The gradients of the first result, for a fixed cotangent whose elements vary."""
 
         def loss(*arrays: jax.Array) -> jax.Array:
             y = jax.tree.leaves(self.function(*arrays, implementation=implementation))[0]
@@ -53,40 +69,44 @@ class Case:
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """A realistic input to time.
+    """An input of realistic size, to be timed.
 
     Attributes:
-        make: `(rng, scale)` draws sets of arrays, `scale` times the usual size. They are used in
-            turn, so that caches do not serve them.
+        name: As printed, as matched by `--match`, and as stored by `bench --json`.
+        make: `(rng, scale)` draws sets of arrays, `scale` times the usual size. Successive calls
+            use different sets, so that they do not find their inputs in the processor's caches.
         ours: `(*arrays, implementation) -> results`.
-        plain: The same work as a competent user would write it in jnp; None for our reference.
-        torch: `(torch, *tensors)`, the same work in PyTorch; None if it has no such formats.
-        bytes_moved: What must be read and written at the least; None if that says little.
-        headline: Whether the main job runs it.
-        donated: How many leading arrays are updated in place; the results take their places.
-        tuned: Whether `tune` sweeps it, and `bench --quick` times it.
+        plain: The same work as a competent user would write it in jnp. With None, the reference
+            is timed in its place, and summaries leave the workload out.
+        torch: `(torch, *tensors)`, the same work in PyTorch; None if PyTorch lacks the formats.
+        bytes_moved: The least that must be read and written; None if memory is not the limit.
+        tolerance: How far the results may be from the reference's.
+        headline: Whether `python -m jax_ascend_ops` runs it when given no command.
+        donated: How many leading arrays are updated in place; the results replace them.
+        tuned: Whether `tune` and `bench --quick` include it by default.
     """
 
     name: str
-    make: Callable[[np.random.Generator, int], Sequence[Sequence[jax.Array]]]
-    ours: Callable[..., Any]
-    plain: Callable[..., Any] | None
-    torch: Callable[..., Any] | None
+    make: Callable[[np.random.Generator, int], InputSets]
+    ours: Callable[..., PyTree]
+    plain: Callable[..., PyTree] | None
+    torch: Callable[..., object] | None
     bytes_moved: int | None
     tolerance: Tolerance = EXACT
     headline: bool = False
     donated: int = 0
     tuned: bool = False
 
-    def inputs(self, scale: int = 1) -> Sequence[Sequence[jax.Array]]:
+    def inputs(self, scale: int = 1) -> InputSets:
         return self.make(generator(self.name, 0), scale)
 
-    def program(self, implementation: Any) -> Any:
+    def program(self, implementation: RequestedImplementation) -> jax.stages.Wrapped:
         """`ours` under jit."""
         function = functools.partial(self.ours, implementation=implementation)
         return jax.jit(function, donate_argnums=range(self.donated))
 
-    def plain_program(self) -> Any:
+    def plain_program(self) -> jax.stages.Wrapped:
+        """`plain` under jit, or the reference if there is none."""
         if self.plain is None:
             return self.program("reference")
         return jax.jit(self.plain, donate_argnums=range(self.donated))
@@ -94,41 +114,51 @@ class Workload:
 
 @dataclasses.dataclass(frozen=True)
 class Suite:
-    """Everything that the harness runs for one operator.
+    """Everything that the commands run for one operator.
 
     Attributes:
-        host_work: By name, what prepares Python work that has no peer, and is timed alone.
+        host_work: Python overheads to time, which have no baseline, by name. Each value does its
+            set-up and returns the function to time.
     """
 
     operator: str
     cases: Sequence[Case]
     workloads: Sequence[Workload] = ()
-    host_work: Mapping[str, Callable[[], Callable[[], Any]]] = dataclasses.field(
-        default_factory=dict
-    )
+    host_work: Mapping[str, Callable[[], Timed]] = dataclasses.field(default_factory=dict)
 
 
 def generator(name: str, seed: int) -> np.random.Generator:
+    """A generator that gives each case its own values, and the same ones in every process."""
     return np.random.default_rng([seed, zlib.crc32(name.encode())])
 
 
-def normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any = np.float32) -> jax.Array:
-    """Standard normal values. Beyond some millions they repeat, as drawing them takes seconds."""
+def normal(rng: np.random.Generator, shape: Shape, dtype: DTypeLike = np.float32) -> jax.Array:
+    """Standard normal values. They repeat after a few million, since drawing more takes seconds."""
     size = math.prod(shape)
-    values = rng.standard_normal(min(size, 4_000_037), np.float32).astype(dtype)
+    values = rng.standard_normal(min(size, _MAX_RANDOM_DRAWS), np.float32).astype(dtype)
     return jnp.array(np.resize(values, size).reshape(shape))
 
 
-def rotating(draw: Callable[[], Sequence[Any]], bytes_read: int, at_least: int = 1) -> list[Any]:
-    """So many sets of arrays that a set has left the caches when its turn comes again."""
-    count = min(max(-(-_BEYOND_CACHES_BYTES // bytes_read), at_least), _MOST_SETS)
+def rotating(
+    draw: Callable[[], Sequence[Array]], bytes_read: int, at_least: int = 1
+) -> list[list[jax.Array]]:
+    """Draws enough input sets that each has left the processor's caches before it is used again.
+
+    Args:
+        draw: Returns one set.
+        bytes_read: How much of a set one call reads.
+        at_least: The smallest number of sets.
+    """
+    count = min(max(math.ceil(_BYTES_TO_EVICT_CACHES / bytes_read), at_least), _MAX_INPUT_SETS)
     return [[x if isinstance(x, jax.Array) else jnp.array(x) for x in draw()] for _ in range(count)]
 
 
-def eager_call(function: Callable[..., Any], *arrays: Any, **options: Any) -> Callable[[], Any]:
-    """`host_work` that calls `function` on JAX arrays with no jit around it, and waits."""
+def eager_call(
+    function: Callable[..., PyTree], *arrays: object, **options: object
+) -> Callable[[], Timed]:
+    """A value for `Suite.host_work` that times `function(*arrays, **options)` outside any jit."""
 
-    def prepare() -> Callable[[], Any]:
+    def prepare() -> Timed:
         operands = jax.tree.map(jnp.asarray, arrays)
 
         def call() -> None:

@@ -16,8 +16,8 @@ from jax_ascend_ops.core.device import Device, local_device
 from jax_ascend_ops.core.dispatch import operator_p
 from jax_ascend_ops.core.errors import UnsupportedError
 from jax_ascend_ops.core.explain import equations_of
-from jax_ascend_ops.core.implementations import compiled_for
-from jax_ascend_ops.core.operator import Call, Request
+from jax_ascend_ops.core.implementations import ImplementationName, compiled_for
+from jax_ascend_ops.core.operator import Call, Knobs, Request
 from jax_ascend_ops.harness import bench, timing
 from jax_ascend_ops.harness.suite import Workload
 from jax_ascend_ops.testing.comparison import compare
@@ -42,11 +42,11 @@ def candidates(call: Call, device: Device) -> dict[str, tuning.Entry]:
         each.name: operator.backend(each) for each in compiled_for(device) if operator.has(each)
     }
     order = sorted(backends, key=lambda name: name != usual)
-    settings: list[tuple[str, Mapping[str, Any]]] = [(name, {}) for name in order]
+    settings: list[tuple[ImplementationName, Knobs]] = [(name, {}) for name in order]
     settings += [(name, knobs) for name in order for knobs in backends[name].sweep]
     found, seen = {}, set()
     for name, knobs in settings:
-        request = Request(name, tuple(knobs.items()))  # type: ignore[arg-type]
+        request = Request(name, tuple(knobs.items()))
         try:
             tiling = choose(dataclasses.replace(call, request=request), device).tiling
         except UnsupportedError:

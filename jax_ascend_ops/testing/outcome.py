@@ -10,7 +10,7 @@ import jax
 
 from jax_ascend_ops.core.device import local_device
 from jax_ascend_ops.core.errors import UnsupportedError, reason_of
-from jax_ascend_ops.core.implementations import compiled_for
+from jax_ascend_ops.core.implementations import ImplementationName, compiled_for
 from jax_ascend_ops.pallas import compat
 from jax_ascend_ops.testing.comparison import Comparison
 
@@ -27,7 +27,7 @@ class Outcome:
         return f"{self.status:<9} {self.detail}"
 
 
-def compiled_implementations() -> list[str]:
+def compiled_implementations() -> list[ImplementationName]:
     """XLA, and the kernels for this machine's hardware."""
     return [each.name for each in compiled_for(local_device())]
 
