@@ -1,7 +1,7 @@
 """The forms in which kernels are given their arithmetic."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 
@@ -48,45 +48,8 @@ class MergeablePooling(Pooling, Protocol):
         """Takes in the state of the next segment, which began with `resume`."""
 
 
-class Quantising(Protocol):
-    """Turns groups of float32 elements into codes and a scale. Everything else is int32."""
-
-    @property
-    def group(self) -> int | None:
-        """Consecutive elements that share a scale; None for the whole row."""
-
-    def measure(self, x: jax.Array) -> jax.Array:
-        """Elementwise, and 0 for 0. The maximum over a group is its peak."""
-
-    def scale(self, peak: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Elementwise: the bits of the scale to store, and the factor for `codes`."""
-
-    def codes(self, x: jax.Array, factor: jax.Array) -> jax.Array:
-        """Elementwise: the codes."""
-
-
 class Epilogue(Protocol):
     """What becomes of a tile of a matrix product."""
 
     def __call__(self, product: jax.Array, *sides: jax.Array) -> Sequence[jax.Array]:
         """The results' tiles, from the float32 sums and the side operands, all of one shape."""
-
-
-class ScoreOperands(NamedTuple):
-    """score[b, i, j] = Σ_h weights · max(0, Σ_group factor · q · key), or -inf from the limit on.
-
-    Attributes:
-        q: bfloat16 [B, groups, pieces, Sq, heads, width / groups]. The pieces add up to it.
-        weights: float32 [B, Sq, heads].
-        limits: int32 [B, Sq], how many keys each query sees.
-        codes: uint8 [slots, width], the cache.
-        pages: int32 [B, keys / page], which page of the cache holds each page of keys.
-        factors: float32 [B, groups, keys].
-    """
-
-    q: Any
-    weights: Any
-    limits: Any
-    codes: Any
-    pages: Any
-    factors: Any

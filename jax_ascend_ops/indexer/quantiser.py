@@ -24,7 +24,7 @@ _MANTISSA = 2**23 - 1
 
 @dataclasses.dataclass(frozen=True)
 class Quantiser:
-    """A mode with its attributes. It is a `pallas.arithmetic.Quantising` for keys of `source`."""
+    """A mode with its attributes. It is a `Quantising` for keys of `source`."""
 
     mode: int
     element_format: str
@@ -55,12 +55,12 @@ class Quantiser:
     def scale_columns(self, head_dim: int) -> int:
         return head_dim // self.group if self.group else 1
 
-    def measure(self, x: jax.Array) -> jax.Array:
+    def magnitude_bits(self, x: jax.Array) -> jax.Array:
         """For float32 elements, the integers whose maximum over a group is its peak."""
         size = floats.magnitude(floats.to_bits(x), jnp.float32)
         return jnp.where(size < INF_BITS, size, 0) if self.mode == ROW_SCALED else size
 
-    def scale(self, peak: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def scale_and_factor(self, peak: jax.Array) -> tuple[jax.Array, jax.Array]:
         """From a group's peak: the bits of the scale to store, and those of the factor to apply."""
         if self.mode == STATIC:
             return peak, jnp.full_like(peak, floats.bits_of(abs(self.x_scale), np.float32))

@@ -19,10 +19,10 @@ from jax_ascend_ops.core.indexing import iota, take
 from jax_ascend_ops.core.operator import Backend
 from jax_ascend_ops.indexer.checks import FP8_DTYPES
 from jax_ascend_ops.indexer.quantiser import Quantiser
-from jax_ascend_ops.pallas.arithmetic import ScoreOperands
 from jax_ascend_ops.pallas.scores import gpu as gpu_scores
 from jax_ascend_ops.pallas.scores import tiling as score_tiling
 from jax_ascend_ops.pallas.scores import tpu as tpu_scores
+from jax_ascend_ops.pallas.scores.operands import ScoreOperands
 from jax_ascend_ops.pallas.scores.tiling import ScoreTiling
 from jax_ascend_ops.pallas.tiling import Declined, ceil_div, round_up
 

@@ -47,13 +47,15 @@ def _quantise(x: jax.Array, quantiser: Quantiser, pack_apart: bool) -> tuple[jax
     if quantiser.group is None and width <= _MOST_FOLDED_GROUPS * MX_GROUP:
         # Elementwise first: a reduction along the vector lanes costs a CPU three times as much.
         strips = (x[:, k : k + MX_GROUP].astype(jnp.float32) for k in range(0, width, MX_GROUP))
-        peaks = functools.reduce(jnp.maximum, map(quantiser.measure, strips)).max(1, keepdims=True)
+        peaks = functools.reduce(jnp.maximum, map(quantiser.magnitude_bits, strips)).max(
+            1, keepdims=True
+        )
     else:
         # In groups even for one scale a row: XLA's CPU fuses a reduction only up to 32 elements.
-        peaks = quantiser.measure(groups).max(2)
+        peaks = quantiser.magnitude_bits(groups).max(2)
         if quantiser.group is None:
             peaks = lax.optimization_barrier(peaks).max(1, keepdims=True)
-    scales, factors = quantiser.scale(peaks)
+    scales, factors = quantiser.scale_and_factor(peaks)
     codes = quantiser.codes(groups, factors[:, :, None]).astype(jnp.uint8).reshape(x.shape)
     if pack_apart:
         # Fused with the packing, the encoder does not vectorise in jax 0.10, whose CPU also fuses

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas.arithmetic import Quantising
 from jax_ascend_ops.pallas.backends.cpu import loops, primitives
 from jax_ascend_ops.pallas.backends.cpu.launch import Stage, View, launch
+from jax_ascend_ops.pallas.cache_write.arithmetic import Quantising
 from jax_ascend_ops.pallas.cache_write.tiling import CpuWriteTiling
 from jax_ascend_ops.pallas.compat import pl
 from jax_ascend_ops.pallas.tiling import ceil_div
@@ -47,7 +47,9 @@ def write_rows(
 
     def find_peak(x_ref: Any, token: jax.Array, group: jax.Array) -> jax.Array:
         def raise_peaks(strip: jax.Array, peaks: jax.Array) -> jax.Array:
-            return jnp.maximum(peaks, quantising.measure(load_strip(x_ref, token, group, strip)))
+            return jnp.maximum(
+                peaks, quantising.magnitude_bits(load_strip(x_ref, token, group, strip))
+            )
 
         return loops.fold(0, strips, raise_peaks, jnp.zeros(_STRIP, jnp.int32)).max()
 
@@ -94,7 +96,7 @@ def write_rows(
             def _(vector: jax.Array) -> None:
                 at = pl.ds(vector * _SCALE_LANES, _SCALE_LANES)
                 peaks = jnp.zeros(_SCALE_LANES, jnp.int32) if scales_ref is None else peaks_ref[at]
-                bits_ref[at], factors_ref[at] = quantising.scale(peaks)
+                bits_ref[at], factors_ref[at] = quantising.scale_and_factor(peaks)
 
             @loops.each(0, count)
             def _(k: jax.Array) -> None:

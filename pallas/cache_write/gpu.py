@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas.arithmetic import Quantising
 from jax_ascend_ops.pallas.backends.gpu.launch import launch
 from jax_ascend_ops.pallas.backends.gpu.layouts import row_layout
+from jax_ascend_ops.pallas.cache_write.arithmetic import Quantising
 from jax_ascend_ops.pallas.cache_write.tiling import GpuCacheTiling
 from jax_ascend_ops.pallas.compat import pl, plgpu, store_row
 from jax_ascend_ops.pallas.tiling import round_up
@@ -66,8 +66,8 @@ def write_rows(
         loaded = [[[load(ref, at) for ref in plane_refs] for at in group] for group in groups]
         for number, (group, tiles) in enumerate(zip(groups, loaded, strict=True)):
             tiles = jax.tree.map(lambda x: x.astype(jnp.float32), tiles)
-            sizes = map(quantising.measure, jax.tree.leaves(tiles))
-            scale, factor = quantising.scale(functools.reduce(jnp.maximum, sizes).max(1))
+            sizes = map(quantising.magnitude_bits, jax.tree.leaves(tiles))
+            scale, factor = quantising.scale_and_factor(functools.reduce(jnp.maximum, sizes).max(1))
             if scales is not None:
                 staged_scales_ref[number] = lax.bitcast_convert_type(scale, scale_word)
             factor = lax.broadcast_in_dim(factor, (per_block, strip), (0,))

@@ -18,9 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas.arithmetic import Quantising
 from jax_ascend_ops.pallas.backends.tpu.launch import launch
 from jax_ascend_ops.pallas.backends.tpu.tiling import TPU_LANES
+from jax_ascend_ops.pallas.cache_write.arithmetic import Quantising
 from jax_ascend_ops.pallas.cache_write.tiling import CacheTiling
 from jax_ascend_ops.pallas.compat import pl, pltpu
 from jax_ascend_ops.pallas.tiling import round_up
@@ -125,12 +125,14 @@ def write_rows(
     def quantise(plane_refs: Any) -> list[jax.Array]:
         """The codes and the scales, each int32 with one row for each token."""
         keys = [ref[...].astype(jnp.float32) for ref in plane_refs]
-        sizes = functools.reduce(jnp.maximum, map(quantising.measure, keys))
+        sizes = functools.reduce(jnp.maximum, map(quantising.magnitude_bits, keys))
         column = lax.broadcasted_iota(jnp.int32, tile, 1)
         new_scales = factors = jnp.zeros(tile, jnp.int32)
         for number in range(groups):
             inside = (column >= number * span) & (column < (number + 1) * span)
-            scale, factor = quantising.scale(jnp.where(inside, sizes, 0).max(1, keepdims=True))
+            scale, factor = quantising.scale_and_factor(
+                jnp.where(inside, sizes, 0).max(1, keepdims=True)
+            )
             new_scales = jnp.where(column == number, scale, new_scales)
             factors = jnp.where(inside, factor, factors)
         codes = [quantising.codes(x, factors) << 4 * k for k, x in enumerate(keys)]

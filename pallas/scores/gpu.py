@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas.arithmetic import ScoreOperands
 from jax_ascend_ops.pallas.backends.gpu.launch import launch
 from jax_ascend_ops.pallas.backends.gpu.layouts import spread, swizzled
 from jax_ascend_ops.pallas.broadcasting import split
 from jax_ascend_ops.pallas.compat import pl, plgpu, store_row
+from jax_ascend_ops.pallas.scores.operands import ScoreOperands
 from jax_ascend_ops.pallas.scores.tiling import GPU_KEYS, ScoreTiling
 
 

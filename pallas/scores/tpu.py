@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas.arithmetic import ScoreOperands
 from jax_ascend_ops.pallas.backends.tpu.launch import launch
 from jax_ascend_ops.pallas.compat import pl, pltpu
+from jax_ascend_ops.pallas.scores.operands import ScoreOperands
 from jax_ascend_ops.pallas.scores.tiling import ScoreTiling
 
 
