@@ -1,6 +1,5 @@
 """The forms in which kernels are given their arithmetic."""
 
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 import jax
@@ -46,10 +45,3 @@ class MergeablePooling(Pooling, Protocol):
 
     def merge(self, state: Any, following: Any) -> Any:
         """Takes in the state of the next segment, which began with `resume`."""
-
-
-class Epilogue(Protocol):
-    """What becomes of a tile of a matrix product."""
-
-    def __call__(self, product: jax.Array, *sides: jax.Array) -> Sequence[jax.Array]:
-        """The results' tiles, from the float32 sums and the side operands, all of one shape."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.fusion.graph import Layout, Node
+from jax_ascend_ops.fusion.nodes import Layout, Node
 from jax_ascend_ops.fusion.partitioner import Task
 from jax_ascend_ops.pallas.matmul.tiling import Product
 from jax_ascend_ops.pallas.tiling import Declined

@@ -1,13 +1,15 @@
-"""Graphs as SVG, for notebooks. Graphviz would need a program that pip cannot install."""
+"""Draws graphs as SVG, for notebooks. Graphviz is not used because pip cannot install it."""
 
 import collections
 import html
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
-if TYPE_CHECKING:
-    from jax_ascend_ops.fusion.graph import Graph, Node
+from jax_ascend_ops.fusion.nodes import Node, consumers_of
 
-_BOX_WIDTH, _BOX_HEIGHT, _COLUMN, _ROW, _TITLE, _MARGIN = 124, 32, 138, 50, 28, 10
+# In pixels.
+_BOX_WIDTH, _BOX_HEIGHT = 124, 32
+_COLUMN_WIDTH, _ROW_HEIGHT = 138, 50
+_TITLE_HEIGHT, _MARGIN = 28, 10
 _FILLS = {
     "cube": "#ffd9a8",
     "elementwise": "#c9e4ff",
@@ -18,24 +20,23 @@ _FILLS = {
 }
 
 
-def svg(graph: "Graph") -> str:
-    """Data flows downwards. A node's tooltip is its line of the listing."""
-    places = _places(graph)
+def svg(title: str, nodes: Sequence[Node]) -> str:
+    """Draws nodes given in topological order. Data flows downwards, and tooltips give details."""
     corners = {
-        node: (_MARGIN + column * _COLUMN, _TITLE + row * _ROW)
-        for node, (row, column) in places.items()
+        node: (_MARGIN + column * _COLUMN_WIDTH, _TITLE_HEIGHT + row * _ROW_HEIGHT)
+        for node, (row, column) in _grid_positions(nodes).items()
     }
     width = max((x for x, _ in corners.values()), default=_MARGIN) + _BOX_WIDTH + _MARGIN
     height = max((y for _, y in corners.values()), default=0) + _BOX_HEIGHT + _MARGIN
     shapes = [
         f'<rect width="{width}" height="{height}" fill="white" stroke="#ccc"/>',
-        f'<text x="{width / 2}" y="17" font-weight="bold">{html.escape(graph.name)}</text>',
+        f'<text x="{width / 2}" y="17" font-weight="bold">{html.escape(title)}</text>',
     ]
     for node, (x, y) in corners.items():
         for source in node.inputs:
             from_x, from_y = corners[source][0] + _BOX_WIDTH / 2, corners[source][1] + _BOX_HEIGHT
-            to_x, turn = x + _BOX_WIDTH / 2, y - (_ROW - _BOX_HEIGHT) / 2
-            path = f"M{from_x},{from_y} V{turn - 9} C{from_x},{turn} {to_x},{turn} {to_x},{y}"
+            to_x, bend = x + _BOX_WIDTH / 2, y - (_ROW_HEIGHT - _BOX_HEIGHT) / 2
+            path = f"M{from_x},{from_y} V{bend - 9} C{from_x},{bend} {to_x},{bend} {to_x},{y}"
             shapes.append(f'<path d="{path}" fill="none" stroke="#555"/>')
     for node, (x, y) in corners.items():
         shapes.append(_box(node, x, y))
@@ -45,29 +46,33 @@ def svg(graph: "Graph") -> str:
     )
 
 
-def _places(graph: "Graph") -> dict["Node", tuple[int, int]]:
-    """Row and column. Each node lies just above its first reader; long edges keep a column free."""
-    consumers = graph.consumers()
+def _grid_positions(nodes: Sequence[Node]) -> dict[Node, tuple[int, int]]:
+    """The row and column of each node.
+
+    A node sits one row above its highest consumer. Its column stays free down to its lowest
+    consumer, so that no edge runs through a box.
+    """
+    consumers = consumers_of(nodes)
     height: dict[Node, int] = {}
-    for node in reversed(graph.nodes):
-        height[node] = max((height[reader] + 1 for reader in consumers[node]), default=0)
+    for node in reversed(nodes):
+        height[node] = max((height[consumer] + 1 for consumer in consumers[node]), default=0)
     top = max(height.values(), default=0)
     occupied: dict[int, set[int]] = collections.defaultdict(set)
-    places: dict[Node, tuple[int, int]] = {}
-    for node in sorted(graph.nodes, key=height.__getitem__):
-        readers = consumers[node]
+    positions: dict[Node, tuple[int, int]] = {}
+    for node in sorted(nodes, key=height.__getitem__):
+        below = [positions[consumer] for consumer in consumers[node]]
         row = top - height[node]
-        rows = range(row, max((places[reader][0] for reader in readers), default=row + 1))
-        column = min((places[reader][1] for reader in readers), default=0)
+        rows = range(row, max((each for each, _ in below), default=row + 1))
+        column = min((each for _, each in below), default=0)
         while any(column in occupied[each] for each in rows):
             column += 1
         for each in rows:
             occupied[each].add(column)
-        places[node] = row, column
-    return places
+        positions[node] = row, column
+    return positions
 
 
-def _box(node: "Node", x: int, y: int) -> str:
+def _box(node: Node, x: int, y: int) -> str:
     detail = str(node.attributes["value"]) if node.op == "Scalar" else node.name
     detail = detail if len(detail) <= 23 else f"{detail[:22]}…"
     middle = x + _BOX_WIDTH / 2

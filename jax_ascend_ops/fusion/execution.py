@@ -15,7 +15,8 @@ from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.operator import Backend, Operator
 from jax_ascend_ops.fusion import primitives
 from jax_ascend_ops.fusion.cube import Cube
-from jax_ascend_ops.fusion.graph import Graph, Layout, Node
+from jax_ascend_ops.fusion.graph import Graph
+from jax_ascend_ops.fusion.nodes import Layout, Node
 from jax_ascend_ops.fusion.partitioner import Task, Template, partition
 from jax_ascend_ops.pallas.matmul import gpu as gpu_matmul
 from jax_ascend_ops.pallas.matmul import tiling as matmul_tiling

@@ -1,110 +1,45 @@
-"""The graph that the partitioner works on. Plain Python: sizes and dtypes are only carried."""
+"""The graph that the partitioner works on, modelled on CANN's. This module needs no JAX."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
 from jax_ascend_ops.fusion import drawing
-
-
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """How a tensor lies along named axes. With no axes it is not known yet.
-
-    Attributes:
-        axis: The names of its axes, outermost first.
-        repeats: Its extent along each; 1 where it is broadcast.
-        strides: Elements between neighbours along each; 0 where it is broadcast.
-    """
-
-    axis: tuple[str, ...] = ()
-    repeats: tuple[Any, ...] = ()
-    strides: tuple[Any, ...] = ()
-
-    def __post_init__(self) -> None:
-        for name in ("axis", "repeats", "strides"):
-            object.__setattr__(self, name, tuple(getattr(self, name)))
-        if not len(self.axis) == len(self.repeats) == len(self.strides):
-            raise ValueError(f"axis, repeats and strides must be of one length; got {self}")
-
-    @classmethod
-    def dense(cls, axis: Iterable[str], repeats: Iterable[Any]) -> "Layout":
-        """Row-major, with no gaps."""
-        extents, strides, stride = tuple(repeats), [], 1
-        for extent in reversed(extents):
-            strides.append(0 if extent == 1 else stride)
-            stride = stride if extent == 0 else stride * extent  # 0 would read as a broadcast
-        return cls(tuple(axis), extents, tuple(reversed(strides)))
-
-    def along(self, axis: Iterable[str]) -> "Layout":
-        """The same tensor over `axis`, broadcast along those that it lacks."""
-        axis = tuple(axis)
-        repeats = dict(zip(self.axis, self.repeats, strict=True))
-        strides = dict(zip(self.axis, self.strides, strict=True))
-        return Layout(
-            axis, tuple(repeats.get(a, 1) for a in axis), tuple(strides.get(a, 0) for a in axis)
-        )
-
-    @property
-    def stored(self) -> tuple[Any, ...]:
-        """The extents in memory: 1 wherever the stride is 0."""
-        pairs = zip(self.repeats, self.strides, strict=True)
-        return tuple(1 if stride == 0 else extent for extent, stride in pairs)
-
-
-@dataclasses.dataclass(eq=False, repr=False)
-class Node:
-    """An operation and the tensor that it gives. Nodes are told apart by identity, not by name.
-
-    Attributes:
-        op: "Data", "Load", "MatMul", "Add", ...
-        kind: The compute class: "load", "store", "cube", "elementwise" or "broadcast"; None for
-            Data, Scalar, Output and Workspace.
-        loops: The axes that it loops over.
-        attributes: Whatever else it needs, such as `index`, `offset` or `transpose_x1`.
-    """
-
-    name: str
-    op: str
-    kind: str | None
-    inputs: tuple["Node", ...]
-    dtype: Any
-    layout: Layout
-    loops: tuple[str, ...]
-    attributes: dict[str, Any]
-
-    @property
-    def index(self) -> int | None:
-        """The position of a Data among the arguments, or of an Output among the results."""
-        return self.attributes.get("index")
-
-    def __repr__(self) -> str:
-        arguments = [node.name for node in self.inputs]
-        arguments += [
-            f"{key}={value}" for key, value in self.attributes.items() if value is not None
-        ]
-        extents = ", ".join(map("{}={}".format, self.layout.axis, self.layout.repeats))
-        return f"{self.name}: {self.dtype or ''}[{extents}] = {self.op}({', '.join(arguments)})"
+from jax_ascend_ops.fusion.nodes import Layout, Node, NodeKind, consumers_of
 
 
 class Graph:
     """A DAG of named nodes over named axes: Data → Load → compute → Store → Output.
 
-    Each builder method appends one node and returns it. A `dtype` or `layout` that is left out is
-    that of the node's first input. A graph prints as a listing, and draws itself in a notebook.
+    Each builder method appends one node and returns it. Its `name` must be new to the graph, and
+    its inputs must be nodes of the graph. A `dtype` or `layout` that is left out is copied from the
+    first input that is not a Scalar. A graph prints as a listing, and draws itself in a notebook.
+
+    Args:
+        name: The title of its listing and drawing.
+        axes: The size of each axis, by name.
+        nodes: The nodes to start with, in topological order.
 
     Attributes:
-        axes: The size of each axis, by name.
-        nodes: In an order in which each node follows its inputs.
+        name: As given.
+        axes: As given.
+        nodes: All nodes, in topological order.
     """
 
-    def __init__(self, name: str, axes: Mapping[str, Any], nodes: Iterable[Node] = ()) -> None:
+    def __init__(self, name: str, axes: Mapping[str, int], nodes: Iterable[Node] = ()) -> None:
         self.name, self.axes, self.nodes = name, dict(axes), list(nodes)
         self._members = set(self.nodes)
         self._ops_by_name = {node.name: node.op for node in self.nodes}
 
     def layout(self, *axis: str, broadcast: Collection[str] = ()) -> Layout:
-        """A row-major tensor over these axes, of extent 1 along those in `broadcast`."""
+        """The layout of a contiguous row-major tensor over some of the graph's axes.
+
+        Args:
+            *axis: The names of the axes, outermost first.
+            broadcast: The axis, or axes, along which the tensor has extent 1.
+
+        Raises:
+            ValueError: If the graph has no such axis.
+        """
         broadcast = (broadcast,) if isinstance(broadcast, str) else broadcast
         self._check_axes((*axis, *broadcast))
         return Layout.dense(axis, (1 if name in broadcast else self.axes[name] for name in axis))
@@ -112,16 +47,23 @@ class Graph:
     def data(
         self,
         name: str,
-        dtype: Any = None,
+        dtype: object = None,
         layout: Layout | None = None,
         *,
         index: int | None = None,
     ) -> Node:
-        """An argument in global memory. With no layout, it gets that of its first Load."""
+        """Adds a Data node: an argument of the graph, in global memory.
+
+        Args:
+            name: The node's name.
+            dtype: Its dtype.
+            layout: Its layout. If None, `partition` copies the layout and dtype of its first Load.
+            index: Its position among the arguments.
+        """
         return self._add(name, "Data", None, (), dtype, layout, index=index)
 
-    def scalar(self, name: str, value: Any, dtype: Any = None) -> Node:
-        """A constant."""
+    def scalar(self, name: str, value: object, dtype: object = None) -> Node:
+        """Adds a Scalar node: the constant `value`, of type `dtype`."""
         return self._add(name, "Scalar", None, (), dtype, None, value=value)
 
     def load(
@@ -130,10 +72,18 @@ class Graph:
         source: Node,
         layout: Layout | None = None,
         *,
-        dtype: Any = None,
+        dtype: object = None,
         offset: int | None = None,
     ) -> Node:
-        """Reads a Data or a Workspace, from element `offset` on."""
+        """Adds a Load node, which copies a tensor from global memory to the chip.
+
+        Args:
+            name: The node's name.
+            source: A Data or Workspace node.
+            layout: The layout in which the tensor is read.
+            dtype: Its dtype.
+            offset: The element of `source` at which it starts.
+        """
         return self._add(name, "Load", "load", (source,), dtype, layout, offset=offset)
 
     def matmul(
@@ -144,15 +94,27 @@ class Graph:
         layout: Layout,
         *,
         bias: Node | None = None,
-        dtype: Any = None,
+        dtype: object = None,
         transpose_x1: bool = False,
         transpose_x2: bool = False,
         has_relu: bool = False,
-        precision: Any = None,
+        precision: object = None,
     ) -> Node:
-        """op(x1) @ op(x2) + bias, then max(y, 0) with `has_relu`. Shapes are not checked.
+        """Adds a cube node, y = x1 @ x2 + bias. Shapes are not checked.
 
-        The dtype defaults to the bias's. Result axes that both operands list are batch axes.
+        Its op is MatMul or MatMulBias, with the prefix Batch if it has batch axes.
+
+        Args:
+            name: The node's name.
+            x1: The left operand.
+            x2: The right operand.
+            layout: The result's layout. Those of its axes that both operands have are batch axes.
+            bias: A row to add to the product.
+            dtype: The result's dtype. By default that of `bias`, or else that of `x2`.
+            transpose_x1: Whether to swap the last two axes of `x1` first.
+            transpose_x2: Whether to swap the last two axes of `x2` first.
+            has_relu: Whether the result is max(y, 0).
+            precision: As for `jax.lax.dot_general`.
         """
         inputs = (x1, x2) if bias is None else (x1, x2, bias)
         self._check_inputs(name, inputs)
@@ -168,11 +130,23 @@ class Graph:
         name: str,
         op: str,
         *inputs: Node,
-        dtype: Any = None,
+        dtype: object = None,
         layout: Layout | None = None,
-        **attributes: Any,
+        **attributes: object,
     ) -> Node:
-        """An elementwise `op`, such as "Add" or "Cast"."""
+        """Adds an elementwise node.
+
+        Args:
+            name: The node's name.
+            op: The operation, such as "Add" or "Cast".
+            *inputs: Its operands; at least one.
+            dtype: The result's dtype.
+            layout: The result's layout.
+            **attributes: The operation's parameters.
+
+        Raises:
+            ValueError: If there are no inputs, or `op` has a builder method of its own.
+        """
         if op in ("Data", "Scalar", "Load", "Broadcast", "Store", "Output", "Workspace"):
             raise ValueError(f"{op} is not elementwise; add {name!r} with Graph.{op.lower()}")
         if not inputs:
@@ -180,63 +154,79 @@ class Graph:
         return self._add(name, op, "elementwise", inputs, dtype, layout, **attributes)
 
     def broadcast(self, name: str, x: Node, layout: Layout) -> Node:
-        """Repeats `x` until it fills `layout`."""
+        """Adds a Broadcast node, which repeats `x` until it fills `layout`."""
         return self._add(name, "Broadcast", "broadcast", (x,), None, layout)
 
     def store(self, name: str, x: Node, *, offset: int | None = None) -> Node:
-        """Writes `x` to the Output or Workspace that follows, from element `offset` on."""
+        """Adds a Store node, which copies a tensor from the chip to global memory.
+
+        Args:
+            name: The node's name.
+            x: The tensor. Its destination is the Output or Workspace that is given this node.
+            offset: The element of the destination at which it starts.
+        """
         return self._add(name, "Store", "store", (x,), None, None, offset=offset)
 
     def output(self, name: str, store: Node, *, index: int | None = None) -> Node:
-        """A result in global memory."""
+        """Adds an Output node: a result of the graph, in global memory.
+
+        Args:
+            name: The node's name.
+            store: The Store that writes it.
+            index: Its position among the results.
+        """
         return self._add(name, "Output", None, (store,), None, None, index=index)
 
-    def workspace(self, name: str, store: Node | None = None, *, dtype: Any = None) -> Node:
-        """A temporary in global memory. Those of one name are one buffer, with no edge between."""
+    def workspace(self, name: str, store: Node | None = None, *, dtype: object = None) -> Node:
+        """Adds a Workspace node: a temporary buffer in global memory.
+
+        Args:
+            name: The buffer's name. Workspace nodes may share a name, and then stand for the same
+                buffer, although no edge joins them.
+            store: The Store that writes it, or None for a node from which it is read.
+            dtype: Its dtype.
+        """
         return self._add(name, "Workspace", None, () if store is None else (store,), dtype, None)
 
     def consumers(self) -> dict[Node, list[Node]]:
-        """For each node those that read it, once for each edge."""
-        readers: dict[Node, list[Node]] = {node: [] for node in self.nodes}
-        for node in self.nodes:
-            for source in node.inputs:
-                readers[source].append(node)
-        return readers
+        """Maps each node to the nodes that read it. One that reads it twice is listed twice."""
+        return consumers_of(self.nodes)
 
     def find_data(self, index: int) -> Node | None:
-        """The Data with that `index`, if there is one."""
-        having = (node for node in self.nodes if node.op == "Data" and node.index is not None)
-        return next((node for node in having if node.index == index), None)
+        """The first Data node with this `index`, or None if there is none."""
+        indexed = (node for node in self.nodes if node.op == "Data" and node.index is not None)
+        return next((node for node in indexed if node.index == index), None)
 
     @property
     def has_cube(self) -> bool:
+        """Whether the graph contains a matmul."""
         return any(node.kind == "cube" for node in self.nodes)
 
     def copy(self, name: str | None = None) -> "Graph":
-        """A graph that shares no node with this one."""
-        twins: dict[Node, Node] = {}
+        """A copy that shares no node with this graph. It keeps the name unless given another."""
+        copies: dict[Node, Node] = {}
         for node in self.nodes:
-            inputs = tuple(twins[source] for source in node.inputs)
-            twins[node] = dataclasses.replace(node, inputs=inputs, attributes=dict(node.attributes))
-        return Graph(name or self.name, self.axes, twins.values())
+            inputs, attributes = tuple(copies[x] for x in node.inputs), dict(node.attributes)
+            copies[node] = dataclasses.replace(node, inputs=inputs, attributes=attributes)
+        return Graph(name or self.name, self.axes, copies.values())
 
     def __repr__(self) -> str:
         axes = ", ".join(f"{name}={size}" for name, size in self.axes.items())
         return "\n  ".join([f"{self.name}({axes})", *map(repr, self.nodes)])
 
     def _repr_svg_(self) -> str:
-        return drawing.svg(self)
+        return drawing.svg(self.name, self.nodes)
 
     def _add(
         self,
         name: str,
         op: str,
-        kind: str | None,
+        kind: NodeKind | None,
         inputs: tuple[Node, ...],
-        dtype: Any,
+        dtype: object,
         layout: Layout | None,
         /,
-        **attributes: Any,
+        **attributes: object,
     ) -> Node:
         if name in self._ops_by_name and not op == self._ops_by_name[name] == "Workspace":
             raise ValueError(f"graph {self.name!r} already has a node named {name!r}")
@@ -254,7 +244,7 @@ class Graph:
         self._ops_by_name[name] = op
         return node
 
-    def _check_inputs(self, name: str, inputs: Iterable[Any]) -> None:
+    def _check_inputs(self, name: str, inputs: Iterable[object]) -> None:
         for source in inputs:
             if not isinstance(source, Node):
                 raise TypeError(f"the inputs of {name!r} must be nodes; got {source!r}")

@@ -17,7 +17,8 @@ from jax_ascend_ops.core.tangents import tangent_of
 from jax_ascend_ops.fusion import primitives, shape_rule
 from jax_ascend_ops.fusion.api import being_fused
 from jax_ascend_ops.fusion.execution import MATMUL, Work
-from jax_ascend_ops.fusion.graph import Graph, Layout
+from jax_ascend_ops.fusion.graph import Graph
+from jax_ascend_ops.fusion.nodes import Layout
 
 _Flags = tuple[bool, bool, bool]  # transpose_x1, transpose_x2, relu
 

@@ -5,7 +5,8 @@ import dataclasses
 import enum
 from collections.abc import Iterable
 
-from jax_ascend_ops.fusion.graph import Graph, Node
+from jax_ascend_ops.fusion.graph import Graph
+from jax_ascend_ops.fusion.nodes import Node
 
 
 class Template(enum.StrEnum):

@@ -160,6 +160,6 @@ def _preformatted(lines: Iterable[str]) -> str:
 
 
 def _figure(caption: str, graphs: Iterable[Graph]) -> str:
-    pictures = " ".join(map(drawing.svg, graphs))
+    pictures = " ".join(drawing.svg(graph.name, graph.nodes) for graph in graphs)
     row = f'<div style="display: flex; align-items: flex-start; gap: 8px">{pictures}</div>'
     return f"<div><p><b>{caption}</b></p>{row}</div>"

@@ -13,7 +13,7 @@ from jax import lax
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.casts import cast_tile, widen
 from jax_ascend_ops.fusion import rewrites
-from jax_ascend_ops.fusion.graph import Node
+from jax_ascend_ops.fusion.nodes import Node
 
 FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 _INTEGERS = tuple(map(np.dtype, (np.int32, np.int8)))

@@ -10,7 +10,8 @@ import numpy as np
 
 from jax_ascend_ops.fusion import primitives, rules
 from jax_ascend_ops.fusion.execution import Work
-from jax_ascend_ops.fusion.graph import Graph, Layout, Node
+from jax_ascend_ops.fusion.graph import Graph
+from jax_ascend_ops.fusion.nodes import Layout, Node
 from jax_ascend_ops.fusion.partitioner import Template
 from jax_ascend_ops.fusion.program import Step, Value, flatten
 

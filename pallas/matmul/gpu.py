@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas.arithmetic import Epilogue
 from jax_ascend_ops.pallas.backends.gpu.launch import launch
 from jax_ascend_ops.pallas.backends.gpu.layouts import swizzled
 from jax_ascend_ops.pallas.broadcasting import matrix_of, split
 from jax_ascend_ops.pallas.compat import pl, plgpu
+from jax_ascend_ops.pallas.matmul.arithmetic import Epilogue
 from jax_ascend_ops.pallas.matmul.tiling import GPU_CHUNK, GpuMatmulTiling, Product, is_matrix
 from jax_ascend_ops.pallas.tiling import ceil_div, round_up
 

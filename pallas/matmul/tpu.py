@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ascend_ops.pallas.arithmetic import Epilogue
 from jax_ascend_ops.pallas.backends.tpu.blocks import broadcastable
 from jax_ascend_ops.pallas.backends.tpu.launch import launch
 from jax_ascend_ops.pallas.broadcasting import matrix_of
 from jax_ascend_ops.pallas.compat import pl, pltpu
+from jax_ascend_ops.pallas.matmul.arithmetic import Epilogue
 from jax_ascend_ops.pallas.matmul.tiling import Product, TpuMatmulTiling, is_matrix
 
 _ROWS, _COLUMNS, _DEPTH = range(3)

@@ -294,7 +294,7 @@ def test_the_work_is_linear_and_not_recursive():
     assert lines_run(wide_graph(1500)) <= 10 * lines_run(wide_graph(150))
 
 
-@pytest.mark.parametrize("module", ["graph", "partitioner", "drawing"])
+@pytest.mark.parametrize("module", ["nodes", "graph", "partitioner", "drawing"])
 def test_it_is_plain_python(module):
     tree = ast.parse((ROOT / "jax_ascend_ops" / "fusion" / f"{module}.py").read_text())
     imported = {n.module for n in ast.walk(tree) if isinstance(n, ast.ImportFrom)}
@@ -302,7 +302,7 @@ def test_it_is_plain_python(module):
         n.name for each in ast.walk(tree) if isinstance(each, ast.Import) for n in each.names
     }
     foreign = {name for name in imported if name.split(".")[0] not in sys.stdlib_module_names}
-    assert foreign <= {"jax_ascend_ops.fusion", "jax_ascend_ops.fusion.graph"}
+    assert foreign <= {f"jax_ascend_ops.fusion{name}" for name in ("", ".graph", ".nodes")}
 
 
 @pytest.mark.parametrize(
