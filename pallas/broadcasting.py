@@ -1,10 +1,11 @@
-"""Operands that are broadcast, as the kernels address them."""
+"""Index arithmetic for operands that are broadcast."""
 
 import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,7 +14,7 @@ Shape = tuple[int, ...]
 
 
 def merge_axes(shapes: Sequence[Shape], *, keep_last: bool = False) -> tuple[Shape, list[Shape]]:
-    """The broadcast shape and each of `shapes`, in the fewest axes from two up.
+    """The broadcast shape and each of `shapes`, with as few axes as possible but at least two.
 
     Neighbouring axes become one where each operand is broadcast along both or along neither.
     """
@@ -33,13 +34,13 @@ def merge_axes(shapes: Sequence[Shape], *, keep_last: bool = False) -> tuple[Sha
     return merged(result), list(map(merged, aligned))
 
 
-def split(count: Any, size: Any) -> tuple[Any, Any]:
+def split(count: jax.Array | int, size: jax.Array | int) -> tuple[jax.Array, jax.Array]:
     """`divmod` of an int32 index, which is never negative."""
     return lax.div(count, jnp.int32(size)), lax.rem(count, jnp.int32(size))
 
 
-def matrix_of(operand: Shape, batch: Shape, matrix: Any) -> Any:
-    """Which matrix of an operand of this shape serves that one of `batch`, both counted flat."""
+def matrix_of(operand: Shape, batch: Shape, matrix: jax.Array) -> Any:
+    """Maps a flat index into the result's `batch` axes to one into the batch axes of `operand`."""
     if operand[:-2] == batch:
         return matrix
     index: Any = 0

@@ -1,6 +1,7 @@
 """Everything about Pallas that depends on the version of JAX."""
 
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -28,7 +29,7 @@ def gpu_unsupported_reason() -> str | None:
     return None
 
 
-def is_computed(array: Any) -> bool:
+def is_computed(array: object) -> bool:
     """Whether the tracer `array` is the result of an operation, and not an argument.
 
     This is a hint for speed alone. It reads an attribute that JAX does not promise, and is False
@@ -57,15 +58,17 @@ def reset_interpreter() -> None:
     pltpu.reset_tpu_interpret_mode_state()
 
 
-def store_row(ref: Any, row: jax.Array) -> None:
-    """Stores to a GPU's global memory. jax 0.12 refuses under 4 bytes a thread unless told so."""
+def store_row(ref: jax.Ref, row: jax.Array) -> None:
+    """Stores to a GPU's global memory. jax 0.12 needs a flag for under 4 bytes per thread."""
     if hasattr(plgpu, "store"):
         plgpu.store(ref, row, optimized=False)
     else:
         ref[...] = row
 
 
-def tiled_layout(tiles: Any, warp_dims: Any, lane_dims: Any) -> Any:
+def tiled_layout(
+    tiles: Sequence[tuple[int, ...]], warp_dims: Sequence[object], lane_dims: Sequence[object]
+) -> Any:
     """A GPU register layout whose last axis is the vector, and whose tiles may have extents of 1.
 
     Mosaic accepts only the canonical form, and only this flag lets it work that out.

@@ -1,9 +1,11 @@
-"""Tilings: how each kernel cuts up its work.
+"""Tilings: how each kernel divides its work.
 
 A tiling is a frozen record made by a pure function of shapes and dtypes, which raises `Declined`
-for a case that the kernel cannot take. Keyword arguments override its choices, so that tests can
-reach every boundary with small arrays. A sweep lists the overrides that `tune` tries. Tuning files
-hold them, so a released one stays in its list.
+for a call that the kernel does not support. Its keyword arguments are knobs: they override its
+choices, so that tests can reach every boundary with small arrays. A sweep lists the sets of knobs
+that `tune` tries. Tuning files hold them, so a released set must stay in its sweep.
+
+A tiling that picks between algorithms names its pick in a field `strategy`, typed as a Literal.
 """
 
 import dataclasses
@@ -12,7 +14,7 @@ import numpy as np
 
 
 class Declined(Exception):
-    """A kernel cannot take this case. The message says why."""
+    """A kernel does not support this call. `explain` shows the message, which says why."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -20,14 +22,14 @@ class Tiling:
     """Base of the kernels' tilings.
 
     Attributes:
-        copies: Says so if XLA must copy an operand to feed the kernel.
+        copies: A message if XLA must copy an operand to feed the kernel, or None.
     """
 
     copies: str | None = None
 
     @property
     def reason_to_avoid(self) -> str | None:
-        """Why the automatic choice should pass over the kernel, or None."""
+        """Why the automatic choice should prefer XLA to the kernel, or None."""
         return self.copies
 
     def __repr__(self) -> str:

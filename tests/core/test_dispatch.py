@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 import jax_ascend_ops as jao
 from jax_ascend_ops.core import tuning
 from jax_ascend_ops.core.device import local_device
+from jax_ascend_ops.core.implementations import IMPLEMENTATIONS, ImplementationName
 from jax_ascend_ops.equality.operator import TENSOR_EQUAL
 from jax_ascend_ops.harness import tune
 from jax_ascend_ops.harness.suite import Workload
@@ -53,9 +55,8 @@ def mesh_of(shape, names, axis_type):
 @pytest.mark.parametrize(
     ("function", "operands", "why_not"),
     [
-        (jao.embedding_bag, BAG, None),
+        (jao.elewise.dynamic_quant, (spec((1024, 128)),), None),
         (jao.tensor_equal, BAG[:1] * 2, None),
-        (jax.vmap(jao.embedding_bag, (None, 0)), (BAG[0], spec((3, 16, 4), jnp.int32)), None),
         (jao.embedding_bag, (spec((1000, 100)), BAG[1]), "100"),
         (jao.elewise.sin, BAG[:1], "XLA fuses it"),
         (jax.vmap(jao.tensor_equal), BAG[:1] * 2, "once for each element"),
@@ -69,6 +70,20 @@ def test_explain_says_what_is_lowered(
     assert call.implementation == ("xla" if why_not else kernel)
     assert why_not is None or why_not in call.declined[kernel]
     assert (custom_call in lowered(function, platform, *operands)) == (why_not is None)
+
+
+@each_kernel_target
+@pytest.mark.parametrize("is_vmapped", [False, True])
+def test_the_bag_gets_its_gpu_kernel_but_not_its_uncompiled_tpu_kernel(
+    device, platform, kernel, custom_call, is_vmapped
+):
+    function, operands = jao.embedding_bag, BAG
+    if is_vmapped:
+        function, operands = jax.vmap(function, (None, 0)), (BAG[0], spec((3, 16, 4), jnp.int32))
+    (call,) = jao.explain(function, *operands, device=device)
+    assert call.implementation == {"cuda": kernel, "tpu": "xla"}[platform]
+    assert (custom_call in lowered(function, platform, *operands)) == (platform == "cuda")
+    assert platform == "cuda" or "not been compiled" in call.declined[kernel]
 
 
 @each_kernel_target
@@ -99,9 +114,10 @@ def test_gpu_kernels_decline_on_an_older_jax():
 
 
 def test_an_old_chip_gets_xla():
+    assert "tpu_custom_call" in lowered(jao.tensor_equal, "tpu", BAG[0], BAG[0])
     chip = jax.sharding.AbstractDevice(device_kind="TPU v3", num_cores=1, platform="tpu")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
-        assert "tpu_custom_call" not in lowered(jao.embedding_bag, "tpu", *BAG)
+        assert "tpu_custom_call" not in lowered(jao.tensor_equal, "tpu", BAG[0], BAG[0])
 
 
 @on_cpu_only
@@ -143,7 +159,7 @@ def test_explain_finds_every_call():
     ]
     assert "embedding_bag(float32[1000, 128], int32[16, 4]" in str(explanation)
     assert "tiling: threads=1, tiles=1 x 128" in str(explanation)
-    assert "not pallas_cpu: it needs platform cpu" in str(
+    assert "why not pallas_cpu: it needs platform cpu" in str(
         jao.explain(step, *BAG, "sum", device="v5e")
     )
     assert str(jao.explain(jnp.sin, 1.0)) == "no operator calls"
@@ -154,6 +170,10 @@ def test_explain_finds_every_call():
 def test_a_kernel_for_a_platform_that_no_implementation_has_is_refused():
     with pytest.raises(ValueError, match=r"no implementation runs .*\['metal'\]"):
         dataclasses.replace(TENSOR_EQUAL, kernels={"metal": TENSOR_EQUAL.xla})
+
+
+def test_the_type_of_implementation_lists_the_names_in_the_table():
+    assert typing.get_args(ImplementationName) == tuple(IMPLEMENTATIONS)
 
 
 def test_only_the_table_lists_the_names_of_implementations():
@@ -238,17 +258,13 @@ def test_with_jit_disabled():
 @each_kernel_target
 def test_kernels_need_shard_map_on_several_devices(device, platform, kernel, custom_call):
     mesh = mesh_of((4,), ("x",), AxisType.Auto)
-    operands = [
-        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, split))
-        for x, split in zip(BAG, (P(), P("x")), strict=True)
-    ]
-    mapped = jax.shard_map(jao.embedding_bag, mesh=mesh, in_specs=(P(), P("x")), out_specs=P("x"))
-    assert custom_call in lowered(mapped, platform, *operands)
-    assert jao.explain(mapped, *operands, device=device)[0].implementation == kernel
-    assert custom_call not in lowered(jao.embedding_bag, platform, *operands)
-    assert (
-        "shard_map" in jao.explain(jao.embedding_bag, *operands, device=device)[0].declined[kernel]
-    )
+    x = jax.ShapeDtypeStruct((1024, 128), jnp.float32, sharding=NamedSharding(mesh, P("x")))
+    quantise = jao.elewise.dynamic_quant
+    mapped = jax.shard_map(quantise, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    assert custom_call in lowered(mapped, platform, x)
+    assert jao.explain(mapped, x, device=device)[0].implementation == kernel
+    assert custom_call not in lowered(quantise, platform, x)
+    assert "shard_map" in jao.explain(quantise, x, device=device)[0].declined[kernel]
 
 
 @on_cpu_only
@@ -301,7 +317,8 @@ def test_explain_sees_shardings_that_the_function_declares():
         return jao.embedding_bag(table, jax.lax.with_sharding_constraint(indices, split))
 
     for function in (constrained, jax.jit(jao.embedding_bag, in_shardings=(None, split))):
-        assert jao.explain(function, *BAG, device="v5e")[0].implementation == "xla"
+        (call,) = jao.explain(function, *BAG, device="v5e")
+        assert "cannot split a kernel" in call.declined["pallas_tpu"]
 
 
 def test_symbolic_shapes_that_leave_the_answer_open():

@@ -37,7 +37,7 @@ def programs_in(function, *operands):
         if equation.primitive is operator_p:
             call = equation.params["call"]
             chosen = choose(call, NAMED_DEVICES["cpu"]).function
-            yield from programs_in(chosen, *jax.tree.leaves(call.operand_types))
+            yield from programs_in(chosen, *call.array_types)
         elif equation.primitive is launch.kernel_p:
             yield equation.params["program"]
 
@@ -112,7 +112,7 @@ def patch(monkeypatch):
 
     def forget():
         host.unsupported_reason.cache_clear()
-        ffi.version_obstacle.cache_clear()
+        ffi.unsupported_version_reason.cache_clear()
 
     forget()
     yield monkeypatch.setattr

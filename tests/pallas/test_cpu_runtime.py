@@ -73,7 +73,7 @@ def test_each_block_runs_once_and_after_the_whole_stage_before():
 def test_skipping_stops_every_thread(threads):
     def mark(block, ran_ref):
         ran_ref[block] = jnp.bool_(True)
-        # From block 10 on, whichever block a thread has already drawn is its last.
+        # From block 10 on, whichever block a thread has already claimed is its last.
         lax.cond(block >= 10, primitives.skip_remaining_blocks, lambda: None)
 
     call = functools.partial(launch.launch, [Stage(mark, range(10_000))], name="k", threads=threads)
@@ -256,8 +256,8 @@ def test_llvmlite_is_loaded_only_for_a_kernel_and_may_be_missing():
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("order", ["numba ours numba", "ours numba ours"])
+@pytest.mark.needs_package("numba")
 def test_beside_numba_in_either_order(order):
-    pytest.importorskip("numba")
     script = """
         for size, library in enumerate(sys.argv[1].split(), 500):
             if library == "numba":

@@ -5,7 +5,6 @@ Each float operation is rounded by itself, unless the kernel allows fused multip
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from jax import lax
@@ -88,7 +87,7 @@ def convert(b: Builder, x: Value, dtype: np.dtype) -> Value:
 def _in_float32(rule: Rule) -> Rule:
     """Applies `rule` to 16-bit floats by widening them, and rounding its result back."""
 
-    def widened(b: Builder, *operands: Value, **params: Any) -> Value:
+    def widened(b: Builder, *operands: Value, **params: object) -> Value:
         result = rule(b, *(_widen(b, x) for x in operands), **params)
         return result if result.dtype == BOOL else convert(b, result, operands[0].dtype)
 
@@ -96,7 +95,7 @@ def _in_float32(rule: Rule) -> Rule:
 
 
 def _arithmetic(opcode: str) -> Rule:
-    def rule(b: Builder, x: Value, y: Value, **params: Any) -> Value:
+    def rule(b: Builder, x: Value, y: Value, **params: object) -> Value:
         if params.get("out_dtype") is not None:
             raise Declined(f"the CPU compiler has no {opcode} with an out_dtype")
         if not is_float(x.dtype):

@@ -21,7 +21,7 @@ RESOURCE_EXHAUSTED = 8
 STRUCTURES: dict[str, Any] = {}
 
 
-def _structure(name: str, *, extensible: bool = True, **fields: Any) -> Any:
+def _structure(name: str, *, extensible: bool = True, **fields: type) -> type[ctypes.Structure]:
     header = {"struct_size": c_size_t} | ({"extension_start": c_void_p} if extensible else {})
     STRUCTURES[name] = type(name, (ctypes.Structure,), {"_fields_": [*(header | fields).items()]})
     return STRUCTURES[name]
@@ -71,7 +71,7 @@ def header() -> pathlib.Path:
 
 
 @functools.cache
-def version_obstacle() -> str | None:
+def unsupported_version_reason() -> str | None:
     """Why these structures cannot be trusted with the installed jaxlib, or None."""
     try:
         numbers = re.findall(rb"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header().read_bytes())

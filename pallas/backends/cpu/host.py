@@ -14,7 +14,7 @@ _X86_FEATURES = ("avx2", "f16c")
 
 
 class Processor(NamedTuple):
-    """In LLVM's terms. With no `features`, those of the processor `name` apply."""
+    """A target in LLVM's terms. If `features` is empty, those of the processor `name` apply."""
 
     triple: str
     name: str
@@ -55,7 +55,7 @@ def unsupported_reason() -> str | None:
             "the CPU kernels need Linux or macOS on x86-64 or AArch64; "
             f"this is {sys.platform} on {platform.machine()}"
         )
-    if reason := ffi.version_obstacle():
+    if reason := ffi.unsupported_version_reason():
         return reason
     try:
         version = importlib.import_module("llvmlite").__version__
@@ -71,7 +71,7 @@ def unsupported_reason() -> str | None:
 
 
 def untested_reason() -> str | None:
-    """Says so if the test suite has never run on this kind of machine."""
+    """A message if the test suite has never run on this kind of machine, or None."""
     if (sys.platform, _architecture()) == ("linux", "x86_64"):
         return None
     return f"the CPU kernels have not been tested on {sys.platform} with {platform.machine()}"

@@ -6,10 +6,11 @@ with typed pointers is read by every supported LLVM, whatever that setting is.
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 
 from jax_ascend_ops.pallas.tiling import Declined
 
@@ -152,10 +153,10 @@ class Builder:
             return self.cast("bitcast", Value(text, bits_dtype, flat.size), dtype)
         return Value(text, dtype, flat.size)
 
-    def full_like(self, x: Value, number: Any) -> Value:
+    def full_like(self, x: Value, number: npt.ArrayLike) -> Value:
         return self.shuffle(self.constant(np.array(number, x.dtype)), np.zeros(x.lanes, int))
 
-    def shuffle(self, x: Value, lanes: Any, second: Value | None = None) -> Value:
+    def shuffle(self, x: Value, lanes: npt.ArrayLike, second: Value | None = None) -> Value:
         """The given lanes of `x`. Those of `second`, which has its type, are numbered after it."""
         lanes = np.ravel(lanes).astype(I32)
         if np.array_equal(lanes, np.arange(x.lanes)):

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_ascend_ops.pallas.backends.cpu import host, native
@@ -118,17 +119,19 @@ def launch(
     return list(returned.unflatten(results[: returned.num_leaves]))
 
 
-def _type(array: Any) -> jax.ShapeDtypeStruct:
+def _type(array: jax.Array | View | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
-def _trace(structure: Any, types: Sequence[jax.ShapeDtypeStruct], body: Callable[..., None]) -> Any:
+def _trace(
+    structure: Any, types: Sequence[jax.ShapeDtypeStruct], body: Callable[..., None]
+) -> ClosedJaxpr:
     """The jaxpr of `body`, as a function of the block number and flat Refs."""
 
-    def flat_body(block: jax.Array, *refs: Any) -> None:
+    def flat_body(block: jax.Array, *refs: jax.Ref) -> None:
         body(block, *structure.unflatten(refs))
 
-    def trace() -> Any:
+    def trace() -> ClosedJaxpr:
         refs = [jax.ref.AbstractRef(jax.core.ShapedArray(x.shape, x.dtype)) for x in types]
         no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
         with jax.enable_x64(any(x.dtype.itemsize == 8 for x in types)), no_mesh:
@@ -140,11 +143,19 @@ def _trace(structure: Any, types: Sequence[jax.ShapeDtypeStruct], body: Callable
         return other_thread.submit(trace).result()
 
 
-def _abstract_eval(*operands: Any, result_types: Any, **_: Any) -> list[Any]:
+def _abstract_eval(
+    *operands: jax.core.ShapedArray, result_types: Sequence[jax.ShapeDtypeStruct], **_: object
+) -> list[jax.core.ShapedArray]:
     return [jax.core.ShapedArray(x.shape, x.dtype) for x in result_types]
 
 
-def _lower(ctx: Any, *operands: Any, program: Program, aliases: Any, **_: Any) -> Any:
+def _lower(
+    ctx: mlir.LoweringRuleContext,
+    *operands: ir.Value,
+    program: Program,
+    aliases: Sequence[tuple[int, int]],
+    **_: object,
+) -> Any:
     target = native.register(program, settings.processor or host.processor())
     return jax.ffi.ffi_lowering(target, operand_output_aliases=dict(aliases))(ctx, *operands)
 

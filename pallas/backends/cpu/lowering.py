@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import DropVar, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, DropVar, JaxprEqn, Literal, Var
 
 from jax_ascend_ops.pallas.backends.cpu import elementwise, memory, primitives, runtime, shapes
 from jax_ascend_ops.pallas.backends.cpu.ir import I32, Builder, Value, integer
@@ -32,11 +32,11 @@ class Lowering:
     checked: bool
     is_last_stage: bool
 
-    def run(self, closed_jaxpr: Any, *operands: Any) -> list[Any]:
-        """Raises `Declined`, naming it, for any primitive or dtype that the compiler lacks."""
+    def run(self, closed_jaxpr: ClosedJaxpr, *operands: Value | Window) -> list[Any]:
+        """Emits the jaxpr. Raises `Declined`, naming any primitive or dtype that is unsupported."""
         jaxpr = closed_jaxpr.jaxpr
 
-        def read(atom: Any) -> Any:
+        def read(atom: Var | Literal) -> Any:
             return self._constant(atom, atom.val) if isinstance(atom, Literal) else known[atom]
 
         known = dict(zip(jaxpr.invars, operands, strict=True))
@@ -47,7 +47,7 @@ class Lowering:
             known.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _constant(self, atom: Any, array: Any) -> Value:
+    def _constant(self, atom: Any, array: object) -> Value:
         return self.builder.constant(np.asarray(array).astype(atom.aval.dtype))
 
     def _equation(self, equation: JaxprEqn, *operands: Any) -> Sequence[Any]:
@@ -67,7 +67,7 @@ class Lowering:
 
     def window(self, equation: JaxprEqn, ref: Window, indices: Sequence[Value]) -> Window:
         indexers = jax.tree.unflatten(equation.params["tree"], indices)
-        return memory.saturate_to_int32(self.builder, ref, indexers, checked=self.checked)
+        return memory.sub_window(self.builder, ref, indexers, checked=self.checked)
 
 
 def _get(lowering: Lowering, equation: JaxprEqn, ref: Window, *indices: Value) -> list[Value]:
@@ -103,7 +103,7 @@ def _prefetch(lowering: Lowering, equation: JaxprEqn, ref: Window, *indices: Val
 
 
 def _skip_remaining_blocks(lowering: Lowering, equation: JaxprEqn) -> list[Any]:
-    if not lowering.is_last_stage:  # skipped blocks count as done, and would release a later stage
+    if not lowering.is_last_stage:  # Skipped blocks count as done, which would start a later stage.
         raise ValueError("only the last stage of a kernel can skip the remaining blocks")
     lowering.builder.do(runtime.SKIP_REMAINING_BLOCKS)
     return []
@@ -113,7 +113,9 @@ def _call(parameter: str) -> Callable[..., list[Any]]:
     return lambda lowering, equation, *operands: lowering.run(equation.params[parameter], *operands)
 
 
-def _cond(lowering: Lowering, equation: JaxprEqn, index: Value, *operands: Any) -> list[Value]:
+def _cond(
+    lowering: Lowering, equation: JaxprEqn, index: Value, *operands: Value | Window
+) -> list[Value]:
     branches = equation.params["branches"]
     return lowering.builder.switch(
         index, [functools.partial(lowering.run, branch, *operands) for branch in branches]

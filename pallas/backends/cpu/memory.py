@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jax_ascend_ops.pallas.backends.cpu import elementwise
@@ -33,16 +34,14 @@ class Window:
     name: str
 
     @classmethod
-    def whole(cls, pointer: str, array_type: Any, name: str) -> "Window":
+    def whole(cls, pointer: str, array_type: jax.ShapeDtypeStruct, name: str) -> "Window":
         """A buffer in row-major order."""
         dtype, shape = np.dtype(array_type.dtype), tuple(array_type.shape)
         strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
         return cls(pointer, dtype, shape, tuple(strides), f"{name}, {dtype}{list(shape)}")
 
 
-def saturate_to_int32(
-    b: Builder, window: Window, indexers: Sequence[Any], *, checked: bool
-) -> Window:
+def sub_window(b: Builder, window: Window, indexers: Sequence[Any], *, checked: bool) -> Window:
     """Applies a Ref's indexers, whose traced indices have been replaced by `Value`s."""
     for indexer in indexers:
         if not hasattr(indexer, "indices"):
@@ -67,7 +66,7 @@ def saturate_to_int32(
     return window
 
 
-def _as_index(b: Builder, index: Any) -> Value:
+def _as_index(b: Builder, index: Value | int) -> Value:
     """Addresses are computed in 64 bits, so they are right past 2³¹ elements."""
     if isinstance(index, Value) and index.lanes == 1:
         return elementwise.convert(b, index, I64)

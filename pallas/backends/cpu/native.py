@@ -22,7 +22,7 @@ _MOST_AUTOMATIC_KERNELS = 4096
 
 
 def too_many_kernels_reason() -> str | None:
-    """Says so if this process should load no more kernels than it is asked to."""
+    """A message once the automatic choice should stop adding kernels to this process, or None."""
     if len(_libraries) < _MOST_AUTOMATIC_KERNELS:
         return None
     return (

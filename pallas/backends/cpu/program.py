@@ -2,7 +2,10 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
+
+import jax
+from jax.extend.core import ClosedJaxpr
 
 from jax_ascend_ops.pallas.backends.cpu import runtime
 from jax_ascend_ops.pallas.backends.cpu.ir import BOOL, I32, Builder, Value
@@ -21,18 +24,21 @@ _BODY_ATTRIBUTES = (
 
 
 class Buffer(NamedTuple):
-    """Where a Ref lies in XLA's call frame: in "operand" or "result" `number`."""
+    """Where a Ref lies in XLA's call frame: it is operand or result `number`.
 
-    kind: str
+    A buffer `is_fresh` if it is newly allocated, and not an operand that is updated in place.
+    """
+
+    kind: Literal["operand", "result"]
     number: int
-    type: Any
+    type: jax.ShapeDtypeStruct
     is_fresh: bool
 
 
 class TracedStage(NamedTuple):
     """A closed jaxpr of the block number and all Refs, and the block numbers that it gets."""
 
-    jaxpr: Any
+    jaxpr: ClosedJaxpr
     blocks: range
 
 
@@ -78,7 +84,9 @@ def _address(buffer: Buffer) -> str:
     return f"call i64 @{buffer.kind}(i64 %frame, i64 {buffer.number})"
 
 
-def _lower_body(lowering: Lowering, jaxpr: Any, name: str, buffers: Sequence[Buffer]) -> Builder:
+def _lower_body(
+    lowering: Lowering, jaxpr: ClosedJaxpr, name: str, buffers: Sequence[Buffer]
+) -> Builder:
     b, windows = lowering.builder, []
     for buffer in buffers:
         pointer = b.register(f"inttoptr i64 {b.register(_address(buffer))} to i8*")
@@ -90,7 +98,7 @@ def _lower_body(lowering: Lowering, jaxpr: Any, name: str, buffers: Sequence[Buf
 
 
 def _dispatcher(stages: Sequence[tuple[int, range]]) -> str:
-    """The function from the runtime's count of all blocks to a stage's body and block number."""
+    """The function that maps the runtime's running block number to a stage and its own number."""
     lines, earlier = [], 0
     for n, (body, blocks) in enumerate(stages):
         lines.append(f"""
@@ -98,8 +106,8 @@ stage{n}:
   %is_in{n} = icmp slt i64 %number, {earlier + len(blocks)}
   br i1 %is_in{n}, label %wait{n}, label %stage{n + 1}
 wait{n}:
-  %is_sound{n} = call i1 @wait_for_blocks(i64 %job, i64 {earlier})
-  br i1 %is_sound{n}, label %run{n}, label %stage{len(stages)}
+  %is_ok{n} = call i1 @wait_for_blocks(i64 %job, i64 {earlier})
+  br i1 %is_ok{n}, label %run{n}, label %stage{len(stages)}
 run{n}:
   %wide{n} = add i64 %number, {blocks.start - earlier}
   %block{n} = trunc i64 %wide{n} to i32

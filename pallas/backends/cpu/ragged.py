@@ -11,7 +11,7 @@ from jax_ascend_ops.pallas.backends.cpu import loops
 
 
 class Bounds(NamedTuple):
-    """`bags` consecutive runs among `positions` positions.
+    """The boundaries of `bags` consecutive bags in a list of `positions` indices.
 
     Attributes:
         ref: int32 [bags + 1], not decreasing and within [0, positions]. None if all bags have one
@@ -22,12 +22,12 @@ class Bounds(NamedTuple):
     bags: int
     positions: int
 
-    def start(self, bag: Any) -> jax.Array:
-        """For `bag` up to and including `bags`."""
+    def start(self, bag: jax.Array) -> jax.Array:
+        """The first position of `bag`. For `bag == bags`, the end of the last one."""
         return bag * np.int32(self.positions // self.bags) if self.ref is None else self.ref[bag]
 
     def bag_at(self, position: jax.Array) -> jax.Array:
-        """-1 before the first bag, and `bags` after the last."""
+        """The bag that holds `position`: -1 before the first bag, and `bags` after the last."""
         if self.ref is None:
             return lax.div(position, np.int32(self.positions // self.bags))
         return loops.lower_bound(self.bags + 1, lambda bag: self.ref[bag] > position) - 1

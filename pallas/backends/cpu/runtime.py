@@ -1,6 +1,6 @@
-"""The runtime that all kernels share: it deals a kernel's blocks to XLA's thread pool.
+"""The runtime that all kernels share: it runs a kernel's blocks on XLA's thread pool.
 
-The calling thread and the pool's tasks draw block numbers from one atomic counter. A thread only
+The calling thread and the pool's tasks claim block numbers from one atomic counter. A thread only
 ever waits for blocks that another has begun, never for a task that was merely scheduled, so a pool
 that is full of other callers cannot deadlock. A task may start after its call has returned; it
 then finds no block left, and touches nothing but the job, which is reference-counted.
@@ -199,8 +199,8 @@ define internal void @work(i64 %job) noinline {
   %frame = call i64 @get(i64 %job, i64 $Job.frame)
   %address = call i64 @get(i64 %job, i64 $Job.block)
   %block = inttoptr i64 %address to i8* (i64, i64, i64)*
-  br label %draw
-draw:
+  br label %claim
+claim:
   %number = atomicrmw add i64* %next, i64 1 monotonic
   %is_block = icmp slt i64 %number, %blocks
   br i1 %is_block, label %compute, label %leave
@@ -214,7 +214,7 @@ record:
   br label %count
 count:
   atomicrmw add i64* %done, i64 1 release
-  br label %draw
+  br label %claim
 leave:
   ret void
 }
@@ -251,17 +251,17 @@ yield:
   br label %poll
 leave:
   %message = load atomic i64, i64* %error monotonic, align 8
-  %is_sound = icmp eq i64 %message, 0
-  ret i1 %is_sound
+  %is_ok = icmp eq i64 %message, 0
+  ret i1 %is_ok
 }
 
-; Draws all the blocks that are left, and counts them as done.
+; Claims all the blocks that are left, and counts them as done.
 define void @skip_remaining_blocks(i64 %job) {
   %next = call i64* @field(i64 %job, i64 $Job.next_block)
   %done = call i64* @field(i64 %job, i64 $Job.blocks_done)
   %blocks = call i64 @get(i64 %job, i64 $Job.blocks)
-  %drawn = atomicrmw xchg i64* %next, i64 %blocks monotonic
-  %begun = call i64 @llvm.smin.i64(i64 %drawn, i64 %blocks)
+  %claimed = atomicrmw xchg i64* %next, i64 %blocks monotonic
+  %begun = call i64 @llvm.smin.i64(i64 %claimed, i64 %blocks)
   %skipped = sub i64 %blocks, %begun
   atomicrmw add i64* %done, i64 %skipped release
   ret void
@@ -290,8 +290,8 @@ prepare:
 count_threads:
   %pool_size = call i64 @pool_size(i64 %frame)
   %threads = call i64 @llvm.smin.i64(i64 %pool_size, i64 %most_threads)
-  br label %recruit
-recruit:
+  br label %add_workers
+add_workers:
   %working = phi i64 [1, %count_threads], [%one_more, %schedule]
   %needs_more = icmp slt i64 %working, %threads
   br i1 %needs_more, label %schedule, label %compute
@@ -299,16 +299,16 @@ schedule:
   %one_more = add i64 %working, 1
   atomicrmw add i64* %references, i64 1 monotonic
   %scheduled = call i1 @schedule_task(i64 %frame, i64 %job)
-  br i1 %scheduled, label %recruit, label %withdraw
-withdraw:
+  br i1 %scheduled, label %add_workers, label %undo_reference
+undo_reference:
   atomicrmw sub i64* %references, i64 1 monotonic
   br label %compute
 compute:
   call void @work(i64 %job)
-  %is_sound = call i1 @wait_for_blocks(i64 %job, i64 %blocks)
+  %is_ok = call i1 @wait_for_blocks(i64 %job, i64 %blocks)
   %message = call i64 @get(i64 %job, i64 $Job.error)
   call void @release(i64 %job)
-  br i1 %is_sound, label %succeed, label %fail
+  br i1 %is_ok, label %succeed, label %fail
 succeed:
   ret i64 0
 fail:

@@ -4,7 +4,7 @@ NumPy applies the same operation to an array of lane numbers, and that gives the
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,17 +33,25 @@ def _shuffling(rearrange: Callable[..., np.ndarray]) -> Rule:
     return rule
 
 
-def _broadcast_in_dim(lanes: np.ndarray, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
+def _broadcast_in_dim(
+    lanes: np.ndarray, *, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: object
+) -> np.ndarray:
     new_axes = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
     in_order = lanes.transpose(np.argsort(broadcast_dimensions))
     return np.broadcast_to(np.expand_dims(in_order, new_axes), shape)
 
 
-def _slice(lanes: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
+def _slice(
+    lanes: np.ndarray,
+    *,
+    start_indices: Sequence[int],
+    limit_indices: Sequence[int],
+    strides: Sequence[int] | None,
+) -> np.ndarray:
     return lanes[tuple(map(slice, start_indices, limit_indices, strides or [1] * lanes.ndim))]
 
 
-def _reshape(lanes: np.ndarray, *, dimensions: Any, **_: Any) -> np.ndarray:
+def _reshape(lanes: np.ndarray, *, dimensions: Sequence[int] | None, **_: object) -> np.ndarray:
     return lanes if dimensions is None else lanes.transpose(dimensions)
 
 

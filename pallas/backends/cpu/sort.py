@@ -14,7 +14,7 @@ from jax_ascend_ops.pallas.tiling import ceil_div
 
 
 class SortScratch(NamedTuple):
-    """The sort's memory, all int32. Each pass reads one row of two, and writes the other.
+    """The sort's memory, all int32. Each pass reads one of the two rows and writes the other.
 
     Attributes:
         keys: [2, N]. The caller fills row 0 with keys that are not negative.
@@ -63,7 +63,9 @@ class RadixSort(NamedTuple):
             stages += [Stage(count, blocks), Stage(place, range(1)), Stage(move, blocks)]
         return stages
 
-    def _for_each_key(self, number: jax.Array, refs: SortScratch, visit: Any) -> None:
+    def _for_each_key(
+        self, number: jax.Array, refs: SortScratch, visit: Callable[..., None]
+    ) -> None:
         """Calls `visit(source row, index, key, the block's counter for its digit)`."""
         sort_pass, block = (f(number, np.int32(self.blocks)) for f in (lax.div, lax.rem))
         source, shift = sort_pass & 1, sort_pass * self.digit_bits
@@ -83,7 +85,7 @@ class RadixSort(NamedTuple):
         def _(digit: jax.Array) -> None:
             refs.counts[block, digit] = np.int32(0)
 
-        def tally(source: Any, index: Any, key: Any, counter: Any) -> None:
+        def tally(source: jax.Array, index: jax.Array, key: jax.Array, counter: jax.Ref) -> None:
             counter[...] += 1
 
         self._for_each_key(number, refs, tally)
@@ -100,7 +102,7 @@ class RadixSort(NamedTuple):
         loops.fold(0, 2**self.digit_bits, place_digit, jnp.int32(0))
 
     def _move(self, number: jax.Array, refs: SortScratch) -> None:
-        def move(source: Any, index: Any, key: Any, counter: Any) -> None:
+        def move(source: jax.Array, index: jax.Array, key: jax.Array, counter: jax.Ref) -> None:
             target = counter[...]
             counter[...] = target + 1
             refs.keys[1 - source, target] = key

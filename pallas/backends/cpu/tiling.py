@@ -5,7 +5,7 @@ import math
 
 from jax_ascend_ops.pallas.tiling import Tiling, ceil_div, round_up
 
-# Costs are in bytes: the work takes one thread as long as streaming so many through it.
+# Costs are in bytes: work of cost n takes one thread as long as streaming n bytes would.
 _WAKE_COST = 2**16  # what waking one thread of the pool costs the caller
 _BLOCK_COST = 2**21
 _TINY_ELEMENTS = 32
@@ -20,7 +20,7 @@ class CpuTiling(Tiling):
 
     Attributes:
         threads: The most threads worth waking. XLA's pool may have fewer.
-        slower: Says so if XLA was measured faster on cases like this one.
+        slower: A message if XLA was measured faster on calls like this one, or None.
     """
 
     threads: int
@@ -32,7 +32,7 @@ class CpuTiling(Tiling):
 
 
 def threads_for(cost: int) -> int:
-    """The count that minimises the time to wake them plus each one's part of the work."""
+    """The number of threads that minimises the time to wake them plus one's share of the work."""
     return max(math.isqrt(cost // _WAKE_COST), 1)
 
 
@@ -43,16 +43,16 @@ def blocks_for(cost: int) -> int:
 
 
 def if_tiny(elements: int) -> str | None:
-    """A `slower` for an elementwise kernel. In a loop, a launch costs more than so little work."""
+    """`slower` for an elementwise kernel: in a loop, a launch costs more than so little work."""
     if elements >= _TINY_ELEMENTS:
         return None
     return f"XLA was measured faster on fewer than {_TINY_ELEMENTS} elements"
 
 
 def items_per_block(items: int, item_bytes: int, least: int) -> int:
-    """How many items of a large result one block writes, and otherwise `least`.
+    """How many items one block writes: `least`, or for a large result about two huge pages.
 
-    Two threads that first touch the same huge page would both clear it.
+    If two threads first touched the same huge page together, both would clear it.
     """
     whole_pages = min(2 * HUGE_PAGE_BYTES // item_bytes, items // 16)
     return max(whole_pages if items * item_bytes >= 16 * HUGE_PAGE_BYTES else 0, least, 1)
@@ -63,7 +63,7 @@ class ColumnTiles:
     """A row of any width, cut into tiles that each fit the registers.
 
     The last tile ends at the row's end, and so may overlap its neighbour. A tile whose `columns`
-    are no power of two is held as two halves that overlap.
+    are not a power of two is held as two halves that overlap.
     """
 
     width: int

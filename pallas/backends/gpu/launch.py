@@ -1,4 +1,4 @@
-"""Launching, and loads of a chosen width."""
+"""Launches a Mosaic GPU kernel."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,7 @@ def launch(
 ) -> Callable[..., Any]:
     """A kernel that calls `body(block, *operand_refs, *output_refs, *scratch)` in each block.
 
-    Several warpgroups each call it, and tell themselves apart by the axis "warpgroup".
+    With several warpgroups, each calls it and finds its own number on the axis "warpgroup".
     """
     threads = {"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}
     return plgpu.kernel(

@@ -1,4 +1,4 @@
-"""Register tiles of any shape, and the walk over a `GpuTileTiling`."""
+"""Layouts of registers and shared memory, and loads and loops that use them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +26,7 @@ def tile_layout(threads: tuple[int, int], vector: int) -> Any:
 
 
 def spread(values: jax.Array, axes: tuple[int, ...], shape: tuple[int, int], layout: Any) -> Any:
-    """A scalar, or a vector along one of the axes, as a tile."""
+    """Broadcasts a scalar, or a vector along one of the axes, to a tile with `layout`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, axes), layout)
 
 
@@ -40,7 +40,7 @@ def for_row_tiles(tiling: GpuTileTiling, number: jax.Array, body: Callable[[Any]
         pl.loop(np.int32(0), count)(lambda i: body(jnp.minimum((number + i) * step, rows - step)))
 
 
-def swizzled(shape: tuple[int, ...], dtype: Any, columns: int) -> Any:
+def swizzled(shape: tuple[int, ...], dtype: np.dtype, columns: int) -> Any:
     """Shared memory for TMA and wgmma, which is used `columns` at a time."""
     line = min(128, columns * dtype.itemsize)
     tiles = plgpu.TilingTransform((8, line // dtype.itemsize))
@@ -48,7 +48,7 @@ def swizzled(shape: tuple[int, ...], dtype: Any, columns: int) -> Any:
 
 
 def row_layout(columns: int, vector: int) -> Any:
-    """A row that is a multiple of 16 long. Threads that it cannot occupy mirror the others."""
+    """The layout of a row whose length is a multiple of 16. Spare threads duplicate the others."""
     if columns % 32:
         lanes = (plgpu.Replicated(2), -2)
         return plgpu.Layout.TILED(plgpu.Tiling(((16,), (1,))), (plgpu.Replicated(4),), lanes, -1)
@@ -61,8 +61,8 @@ def row_layout(columns: int, vector: int) -> Any:
     return plgpu.Layout.TILED(plgpu.Tiling(tiles), warp_dims=warps, lane_dims=(-2,), vector_dim=-1)
 
 
-def load_tile(ref: Any, start: Any, size: int, vector: int) -> jax.Array:
-    """`ref[start : start + size]`, `vector` elements a load. `start` must be a multiple of that."""
+def load_tile(ref: jax.Ref, start: jax.Array | int, size: int, vector: int) -> jax.Array:
+    """`ref[start : start + size]`, with `vector` elements per load. `start` must align to that."""
     layout = plgpu.Layout.WG_STRIDED((size,), vec_size=vector)
     return plgpu.load(ref.at[pl.ds(start, size)], layout=layout, optimized=False)
 

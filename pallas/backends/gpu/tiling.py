@@ -12,7 +12,7 @@ GPU_VECTOR_BYTES = 16
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class GpuTileTiling(Tiling):
-    """Matrices in tiles, one for each block.
+    """Divides a batch of matrices into tiles, one for each block.
 
     Mosaic GPU has no masked loads. So what is left after the last whole tile along an axis is
     covered by one more, which ends at the edge and overlaps only a tile of the same block.
@@ -20,7 +20,7 @@ class GpuTileTiling(Tiling):
     Attributes:
         view: The shape that the result is given: [*matrices, rows, columns].
         tile: Rows and columns of a tile.
-        threads: Threads along its rows and columns. If they are under 128, the rest repeat them.
+        threads: Threads along its rows and columns. If fewer than 128, the rest duplicate them.
         vector: Elements in one load of one thread.
     """
 
@@ -36,5 +36,6 @@ class GpuTileTiling(Tiling):
 
 
 def thread_grid(view: Shape, vector: int, widest: int) -> tuple[int, int]:
+    """A tile's `threads`, with at most `widest` of them along a row."""
     across = min(power_of_two_within(view[-1] // vector), widest)
     return min(GPU_THREADS // across, power_of_two_within(view[-2])), across

@@ -14,7 +14,7 @@ def block_spec(tiling: TpuStreamTiling, first: int = 0) -> Any:
     return pl.BlockSpec(tiling.block, lambda i, *j: (first + i, *j))
 
 
-def load_block(ref: Any) -> jax.Array:
+def load_block(ref: jax.Ref) -> jax.Array:
     """A block as a matrix. A flat one is folded, so that it fills the vector registers."""
     block = ref[...]
     return block.reshape(-1, TPU_LANES) if block.ndim == 1 else block
@@ -25,9 +25,9 @@ def widened(x: jax.Array) -> jax.Array:
 
 
 def broadcastable(x: jax.Array, columns: int) -> jax.Array:
-    """Matrices of one row or one column, in the only forms that Mosaic broadcasts.
+    """Prepares matrices of one row or one column for broadcasting in a kernel.
 
-    It takes 32-bit values, and one axis at a time.
+    Mosaic broadcasts only 32-bit values, and only along one axis at a time.
     """
     x = widened(x)
     return jnp.broadcast_to(x, (*x.shape[:-1], columns)) if x.shape[-2] == 1 else x

@@ -1,4 +1,4 @@
-"""Launching, and blocks of a streamed array."""
+"""Launches a Mosaic TPU kernel."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,7 @@ def launch(
             dimension_semantics=["parallel"] * len(grid)
         )
 
-    def kernel(*operands: Any) -> Any:
+    def kernel(*operands: jax.Array) -> Any:
         varies = jax.typeof(jax.tree.leaves(operands)[0]).manual_axis_type  # under shard_map
         out_shape = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=varies), out_type

@@ -48,12 +48,14 @@ def tpu_stream(shape: tuple[int, ...], dtype: np.dtype, *, tile: int = 2**17) ->
         rows = min(round_up(view[0], sublanes), round_up(tile // columns, sublanes))
         block = (rows, columns)
         if view[0] % sublanes or (len(shape) > 2 and shape[-2] % sublanes):
-            copies = f"XLA may copy the operands, as their rows are no multiple of {sublanes}"
+            copies = (
+                f"XLA may copy the operands, as their row count is not a multiple of {sublanes}"
+            )
     else:
         view = (size,)
         block = (round_up(min(tile, size), sublanes * TPU_LANES),)
         if len(shape) >= 2:
-            copies = "XLA copies the operands to flatten them, as their width is no multiple of 128"
+            copies = "XLA copies the operands to flatten them: their width is not a multiple of 128"
     if dtype in (np.float16, np.bool_):
         copies = f"Mosaic TPU cannot load {dtype}, so XLA converts the operands first"
     grid = tuple(map(ceil_div, view, block))

@@ -11,10 +11,13 @@ PROMISE = r"^print\(.*\)  # (.*)$"
 
 
 @pytest.mark.slow
+@pytest.mark.needs_package("nbclient")
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
 def test_notebook(monkeypatch, path):
-    monkeypatch.setenv("JAO_OPERATORS", "sin")  # which keeps check_and_bench short
-    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    import nbclient
+    import nbformat
+
+    monkeypatch.setenv("JAO_OPERATORS", "sin")  # This keeps check_and_bench short.
     notebook = nbformat.read(path, as_version=4)
     assert any("assert" in cell.source for cell in notebook.cells if cell.cell_type == "code")
     nbclient.execute(notebook, cwd=path.parent, timeout=600)
@@ -25,7 +28,7 @@ EXAMPLES = {
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
-LONG = ("pipelines.md", "tuning.md")
+LONG = ("export.md", "sharding.md", "tuning.md")
 
 
 @pytest.mark.parametrize(
@@ -45,3 +48,18 @@ def test_the_notebooks_share_one_install_cell():
         for path in ROOT.glob("notebooks/*.ipynb")
     }
     assert len(cells) == 1
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_in_the_manual_lead_somewhere_and_the_readme_lists_every_page():
+    readme, pages = ROOT / "README.md", sorted(ROOT.glob("docs/*.md"))
+    for page in (readme, *pages):
+        for file, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {file}#{anchor}"
+    assert [page.name for page in pages if f"(docs/{page.name})" not in readme.read_text()] == []
