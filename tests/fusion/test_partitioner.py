@@ -313,7 +313,7 @@ def test_it_is_plain_python(module):
         (lambda b: b.load(Builder().data0), ValueError, "reads 'data0', which is not in 'g'"),
         (lambda b: b.op("Add", b.load(b.data0), 2), TypeError, "must be nodes; got 2"),
         (lambda b: b.op("Store", b.data0), ValueError, "add .* with Graph.store"),
-        (lambda b: Layout("mn", (1,), (1,)), ValueError, "must be of one length"),
+        (lambda b: Layout("mn", (1,), (1,)), ValueError, "must have the same length"),
         (lambda b: partition(b), TypeError, "takes a Graph; got Builder"),
     ],
 )
