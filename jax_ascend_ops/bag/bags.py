@@ -1,6 +1,6 @@
 """The canonical operands of a bag, and what follows from them without reading the table."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ from jax_ascend_ops.core.dispatch import compute
 from jax_ascend_ops.core.indexing import int32, iota, saturate_to_int32, take
 from jax_ascend_ops.core.inputs import is_empty
 from jax_ascend_ops.core.operator import Request
+
+Mode = Literal["sum", "mean", "max"]
 
 MAX_POSITIONS = 2**30  # a position and one more bit must fit an int32
 NO_POSITION = 2**31 - 1

@@ -55,7 +55,7 @@ def _forward(
 ) -> tuple[jax.Array, jax.Array | None]:
     pooling = RowPooling(mode, table.shape[0], padding_idx, find_winners, partial)
     dtypes = [pooled_dtype(table.dtype, mode, partial)] + [jnp.int32] * find_winners
-    if tiling.gathered:
+    if tiling.strategy == "gathered":
         table = take_rows(table, Bags(*operands).indices.reshape(-1))
     y, *winners = pool_bags(pooling, dtypes, tiling, table, *operands)
     return y, winners[0] if find_winners else None

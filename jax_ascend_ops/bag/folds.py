@@ -7,7 +7,7 @@ a time that way. They differ in how those partial results come together.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,14 +26,14 @@ class XlaBagTiling:
     """How the XLA path pools.
 
     Attributes:
-        form: "columns" walks 2-D indices. "scatter" adds each chunk of groups to its bags, which is
-            ordered only on a CPU. "tree" merges all groups in a fixed order. "empty" has no
+        strategy: "columns" walks 2-D indices. "scatter" adds chunks of groups to their bags, which
+            is ordered only on a CPU. "tree" merges all groups in a fixed order. "empty" has no
             work.
         group: Rows folded in one fused pass.
         chunk: Groups in one step of "scatter".
     """
 
-    form: str
+    strategy: Literal["columns", "scatter", "tree", "empty"]
     group: int = 0
     chunk: int = 0
 
@@ -80,7 +80,7 @@ class Reducer:
         usable = classify(self.bags.indices, self.table.shape[0], self.padding_idx)[0]
         bags = self.bags._replace(indices=jnp.where(usable, self.bags.indices, -1))
         start = self._start(fold, self._spoiled())
-        if self.tiling.form == "columns":
+        if self.tiling.strategy == "columns":
             return self._by_columns(fold, bags, start)
         groups = Groups.cut(bags, self.tiling.group)
         heads = self._fold(fold, groups.heads(), start)
@@ -90,7 +90,7 @@ class Reducer:
         rows, none = self.table.shape[0], jnp.zeros(self.bags.count, bool)
         if self.partial:
             return none
-        if self.tiling.form != "scatter":
+        if self.tiling.strategy != "scatter":
             return self.bags.spoiled(rows)
         # On a CPU, finding which bags costs a tenth of the whole, and mostly there are none.
         any_bad = self.bags.indices.astype(jnp.uint32).max() >= int32(rows).astype(jnp.uint32)

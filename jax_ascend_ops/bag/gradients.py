@@ -1,7 +1,7 @@
 """The table's gradient, dense and sparse. Each is an operator, and so has a form by platform."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -40,13 +40,14 @@ class GradientTiling:
     """How the shares of a repeated row are found and summed.
 
     Attributes:
-        form: "lookup" and "sort" find them through a table of V positions or by sorting, and add
-            them `chunk` at a time with a scatter, which is ordered only on a CPU. "tree" sorts, and
-            merges them in a fixed order. "split" is one scatter, which XLA can do where each 2-D
-            bag lies. "empty" has no work.
+        strategy: "lookup" and "sort" find them through a table of V positions or by sorting,
+            and add them `chunk` at a time with a scatter, which is ordered only on a CPU.
+            "tree" sorts,
+            and merges them in a fixed order. "split" is one scatter, which XLA can do where
+            each 2-D bag lies. "empty" has no work.
     """
 
-    form: str
+    strategy: Literal["lookup", "sort", "tree", "split", "empty"]
     chunk: int
 
 
@@ -56,26 +57,26 @@ def _plan(
     indices: Any,
     *operands: Any,
     table_rows: Any,
-    form: str | None = None,
+    strategy: str | None = None,
     chunk: int = _CHUNK,
     **attributes: Any,
 ) -> GradientTiling:
     if is_empty(table_rows, *cotangent.shape, *indices.shape):
-        form = "empty"
-    elif form is None and device.platform != "cpu":
-        form = "tree"
-    elif form is None:
+        strategy = "empty"
+    elif strategy is None and device.platform != "cpu":
+        strategy = "tree"
+    elif strategy is None:
         few = is_static(table_rows, indices.size) and (
             table_rows > _SORT_FROM_ROWS_PER_POSITION * indices.size
         )
-        form = "sort" if few else "lookup"
-    return GradientTiling(form, chunk)
+        strategy = "sort" if few else "lookup"
+    return GradientTiling(strategy, chunk)
 
 
 def _plan_dense(device: Device, cotangent: Any, indices: Any, *others: Any, **named: Any) -> Any:
     # A GPU's scatter adds in any order, so there the indices and the cotangent are gathered.
     if device.partitioned and device.platform != "cuda" and len(indices.shape) == 2:
-        named.setdefault("form", "split")
+        named.setdefault("strategy", "split")
     return _plan(device, cotangent, indices, *others, **named)
 
 
@@ -84,13 +85,13 @@ def _sparse_totals(
 ) -> tuple[jax.Array, jax.Array]:
     """Each touched row and its float32 gradient, at the first position that names it."""
     positions, sends = iota(shares.rows.shape[0]), shares.rows < int32(table_rows)
-    if tiling.form == "lookup":
+    if tiling.strategy == "lookup":
         firsts = take(first_by_row(shares.rows, table_rows), shares.rows)
     else:
         order, starts, stops = _first_by_sorting(shares.rows)
         firsts = _unsort(order, take(order, starts))
     is_first = sends & (firsts == positions)
-    if tiling.form == "tree":
+    if tiling.strategy == "tree":
         sorted_sends = take(sends, order)
         stops = jnp.where(sorted_sends, stops, 0)  # so that padding makes no long run
         parts = shares.at(order, sorted_sends)
@@ -103,7 +104,7 @@ def _sparse_totals(
 
 
 def _sparse_xla(tiling: GradientTiling, *operands: Any, **attributes: Any) -> Any:
-    if tiling.form == "empty":
+    if tiling.strategy == "empty":
         return _sparse_reference(*operands, **attributes)
     shares = Shares.of(*operands, **attributes)
     rows, totals = _sparse_totals(tiling, shares, attributes["table_rows"])
@@ -111,16 +112,16 @@ def _sparse_xla(tiling: GradientTiling, *operands: Any, **attributes: Any) -> An
 
 
 def _dense_xla(tiling: GradientTiling, *operands: Any, **attributes: Any) -> jax.Array:
-    if tiling.form == "empty":
+    if tiling.strategy == "empty":
         return _dense_reference(*operands, **attributes)
-    if tiling.form == "split":
+    if tiling.strategy == "split":
         return _dense_of_split_bags(*operands, **attributes)
     shares = Shares.of(*operands, **attributes)
     dtype, table_rows, size = operands[0].dtype, attributes["table_rows"], shares.rows.shape[0]
     firsts = first_by_row(shares.rows, table_rows)
     touched = firsts < int32(size)
     small_table = is_static(table_rows, size) and table_rows <= size
-    if tiling.form != "tree" and (dtype == shares.cotangent.dtype or small_table):
+    if tiling.strategy != "tree" and (dtype == shares.cotangent.dtype or small_table):
         is_repeat = (shares.rows < int32(table_rows)) & (take(firsts, shares.rows) != iota(size))
         totals = shares.at(firsts, touched)
         return add_repeats(totals, shares.at, is_repeat, shares.rows, tiling.chunk).astype(dtype)

@@ -22,7 +22,7 @@ class _State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RowPooling:
-    """A `pallas.arithmetic.MergeablePooling` for the three modes."""
+    """A `pallas.bag.arithmetic.MergeablePooling` for the three modes."""
 
     mode: str
     table_rows: int
@@ -44,7 +44,7 @@ class RowPooling:
         *,
         index: jax.Array,
         position: jax.Array,
-        scale: jax.Array | None,
+        weight: jax.Array | None,
         in_bag: Any,
     ) -> _State:
         bad = in_bag & ((index < 0) | (index >= self.table_rows))
@@ -62,10 +62,10 @@ class RowPooling:
             value = jnp.where(wins, row, value)
             winners = None if winners is None else jnp.where(wins, position, winners)
         else:
-            value = _where(keep, value + (row if scale is None else row * scale), value)
+            value = _where(keep, value + (row if weight is None else row * weight), value)
         return _State(value, state.settled, best_rank, winners, kept, state.bad | _count(bad))
 
-    def settle(self, state: _State) -> _State:
+    def compensate(self, state: _State) -> _State:
         """Kahan's summation."""
         if state.settled is None:
             return state
@@ -83,7 +83,7 @@ class RowPooling:
     def merge(self, state: _State, following: _State) -> _State:
         state = state._replace(kept=state.kept + following.kept - 1, bad=state.bad | following.bad)
         if following.settled is not None:
-            state = self.settle(state)
+            state = self.compensate(state)
             return state._replace(value=state.value + (following.value + following.settled))
         assert following.best_rank is not None and state.best_rank is not None
         wins = following.best_rank > state.best_rank

@@ -26,7 +26,7 @@ def plan(
     device: Device,
     table: Any,
     *operands: Any,
-    form: str | None = None,
+    strategy: str | None = None,
     group: int | None = None,
     chunk: int | None = None,
     **attributes: Any,
@@ -38,9 +38,9 @@ def plan(
     group = group or _group_size(device, table, bags, attributes["mode"])
     # Only this form leaves bags that are split over devices where they are.
     by_columns = is_static(length) and (length <= _MAX_COLUMNS or device.partitioned)
-    if form in (None, "columns") and bags.bounds is None and by_columns:
+    if strategy in (None, "columns") and bags.bounds is None and by_columns:
         return XlaBagTiling("columns", group)
-    if device.platform != "cpu" or form == "tree":
+    if device.platform != "cpu" or strategy == "tree":
         return XlaBagTiling("tree", group)
     if chunk is None:
         chunk = min(max(_CHUNK_ELEMENTS // width, 16), 4096) if is_static(width) else 1024
@@ -61,10 +61,10 @@ def _group_size(device: Device, table: Any, bags: Bags, mode: str) -> int:
 
 
 def pool(tiling: XlaBagTiling, table: jax.Array, *operands: Any, **attributes: Any) -> Any:
-    if tiling.form == "empty":
+    if tiling.strategy == "empty":
         return reference.pool(table, *operands, **attributes)
     bags, padding_idx = Bags(*operands), attributes["padding_idx"]
-    bags, partial = bags if tiling.form == "columns" else bags.flat(), "partial" in attributes
+    bags, partial = bags if tiling.strategy == "columns" else bags.flat(), "partial" in attributes
     reduce = Reducer(tiling, table, bags, padding_idx, partial)
     if attributes["mode"] == "max":
         return _maximum(reduce, table, bags, padding_idx, attributes["find_winners"])

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas.arithmetic import MergeablePooling
 from jax_ascend_ops.pallas.backends.cpu import loops, rows
 from jax_ascend_ops.pallas.backends.cpu.launch import Stage, View, launch
 from jax_ascend_ops.pallas.backends.cpu.ragged import Bounds
+from jax_ascend_ops.pallas.bag.arithmetic import MergeablePooling
 from jax_ascend_ops.pallas.bag.tiling import CpuBagTiling
 from jax_ascend_ops.pallas.compat import pl
 from jax_ascend_ops.pallas.tiling import ceil_div
@@ -50,7 +50,7 @@ def pool_bags(
 
     def prefetch(operand_refs: Any, position: jax.Array, tile: Any) -> None:
         table_ref, indices_ref, _, _ = operand_refs
-        if not tiling.gathered:
+        if tiling.strategy != "gathered":
             index = indices_ref[loops.clamp(position, positions)]
             rows.prefetch(tiles, table_ref, loops.clamp(index, len(table)), tile)
 
@@ -58,19 +58,19 @@ def pool_bags(
         table_ref, indices_ref, _, scales_ref = operand_refs
         prefetch(operand_refs, position + tiling.prefetch_rows, tile)
         index = indices_ref[position]
-        row = position if tiling.gathered else loops.clamp(index, len(table))
+        row = position if tiling.strategy == "gathered" else loops.clamp(index, len(table))
         return pooling.add(
             state,
             rows.load(tiles, table_ref, row, tile).astype(zeros.dtype),
             index=index,
             position=position,
-            scale=None if scales_ref is None else scales_ref[position].astype(zeros.dtype),
+            weight=None if scales_ref is None else scales_ref[position].astype(zeros.dtype),
             in_bag=True,
         )
 
     def pool_segment(operand_refs: Any, start: Any, stop: Any, tile: Any, state: Any) -> Any:
         add = functools.partial(add_row, operand_refs, tile)
-        return loops.fold_in_runs(start, stop, add, pooling.settle, tiling.settle_rows, state)
+        return loops.fold_in_runs(start, stop, add, pooling.compensate, tiling.settle_rows, state)
 
     def pool_later_segment(
         block: jax.Array, operand_refs: Any, out_refs: Any, state_refs: Any

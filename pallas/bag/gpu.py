@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas.arithmetic import Pooling
 from jax_ascend_ops.pallas.backends.gpu.launch import launch
 from jax_ascend_ops.pallas.backends.gpu.layouts import row_layout
+from jax_ascend_ops.pallas.bag.arithmetic import Pooling
 from jax_ascend_ops.pallas.bag.tiling import GpuBagTiling
 from jax_ascend_ops.pallas.compat import pl, plgpu, store_row
 
@@ -66,10 +66,10 @@ def pool_bags(
                     row.astype(jnp.float32),
                     index=index,
                     position=position,
-                    scale=None if scales_ref is None else scales_ref[at],
+                    weight=None if scales_ref is None else scales_ref[at],
                     in_bag=position < stop,
                 )
-            return pooling.settle(state)
+            return pooling.compensate(state)
 
         def laid_out(x: jax.Array) -> jax.Array:
             return plgpu.layout_cast(x, layout) if x.ndim else x

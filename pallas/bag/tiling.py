@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Literal
 
 import numpy as np
 
@@ -49,12 +50,12 @@ class CpuBagTiling(CpuTiling):
             table such as `weight.astype(...)`, which the kernel would need stored whole.
     """
 
+    strategy: Literal["direct", "gathered"]
     tiles: ColumnTiles
     bags_per_block: int
     prefetch_rows: int
     settle_rows: int
     segment: int
-    gathered: bool
 
 
 def row_cost(width: int, dtype: np.dtype) -> int:
@@ -101,7 +102,7 @@ def cpu_bag(
         prefetch_rows=prefetch_rows or prefetch_distance(tiles, dtype),
         settle_rows=settle_rows,
         segment=segment,
-        gathered=table_is_computed and is_few,
+        strategy="gathered" if table_is_computed and is_few else "direct",
     )
 
 
@@ -118,7 +119,7 @@ class GpuBagTiling(Tiling):
         rows_in_flight: Rows loaded before the first of them is used.
     """
 
-    rows: str
+    strategy: Literal["narrow", "wide"]
     columns: int
     threads: int
     vector: int
@@ -154,7 +155,7 @@ def gpu_bag(
     columns = threads * vector * loads
     require_elements(bags * (width // columns), "blocks")
     return GpuBagTiling(
-        rows="narrow" if narrow else "wide",
+        strategy="narrow" if narrow else "wide",
         columns=columns,
         threads=threads,
         vector=vector,
@@ -175,7 +176,7 @@ class TpuBagTiling(Tiling):
         window: Indices fetched into scalar memory at once.
     """
 
-    rows: str
+    strategy: Literal["narrow", "wide"]
     columns: int
     bags_per_block: int
     rows_in_flight: int
@@ -203,7 +204,7 @@ def tpu_bag(
     narrow = width * dtype.itemsize <= NARROW_ROW_BYTES
     lane_tiles = width // TPU_LANES
     return TpuBagTiling(
-        rows="narrow" if narrow else "wide",
+        strategy="narrow" if narrow else "wide",
         columns=TPU_LANES * max(n for n in range(1, 9) if lane_tiles % n == 0),
         bags_per_block=min(bags_per_block, round_up(bags, 16)),
         rows_in_flight=min(rows_in_flight or (64 if narrow else 32), window),

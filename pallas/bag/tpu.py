@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas.arithmetic import Pooling
 from jax_ascend_ops.pallas.backends.tpu.launch import launch
+from jax_ascend_ops.pallas.bag.arithmetic import Pooling
 from jax_ascend_ops.pallas.bag.tiling import TpuBagTiling
 from jax_ascend_ops.pallas.compat import pl, pltpu
 from jax_ascend_ops.pallas.tiling import ceil_div, round_up
@@ -143,10 +143,10 @@ def pool_bags(
                 row,
                 index=index,
                 position=position,
-                scale=scale[0] if scale else None,
+                weight=scale[0] if scale else None,
                 in_bag=True,
             )
-            return pooling.settle(state)
+            return pooling.compensate(state)
 
         @pl.loop(np.int32(0), np.int32(per_block))
         def _(bag: jax.Array) -> None:

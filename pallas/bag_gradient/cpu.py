@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas.arithmetic import Pooling
 from jax_ascend_ops.pallas.backends.cpu import loops, primitives, rows
 from jax_ascend_ops.pallas.backends.cpu.launch import Stage, View, launch
 from jax_ascend_ops.pallas.backends.cpu.ragged import Bounds
 from jax_ascend_ops.pallas.backends.cpu.sort import RadixSort, SortScratch
+from jax_ascend_ops.pallas.bag.arithmetic import Pooling
 from jax_ascend_ops.pallas.bag_gradient.tiling import CpuGradientTiling
 from jax_ascend_ops.pallas.compat import pl
 from jax_ascend_ops.pallas.tiling import ceil_div
@@ -243,7 +243,7 @@ class TableGradient:
                 ]
                 term = self.term(loaded, (self._factor(refs, position, stop - start), position))
                 return self.summing.add(
-                    state, term, index=jnp.int32(0), position=position, scale=None, in_bag=True
+                    state, term, index=jnp.int32(0), position=position, weight=None, in_bag=True
                 )
 
             @pl.when(start == stop)
@@ -253,7 +253,7 @@ class TableGradient:
             @pl.when(start != stop)
             def _() -> None:
                 state = self.summing.start(jnp.zeros(tiles.lanes, self._sum_dtype))
-                settle, run = self.summing.settle, self.tiling.settle_rows
+                settle, run = self.summing.compensate, self.tiling.settle_rows
                 state = loops.fold_in_runs(start, stop, add_term, settle, run, state)
                 rows.store(tiles, out, out_row, tile, self.summing.finish(state)[0])
 

@@ -101,8 +101,8 @@ def test_a_few_rows_of_a_computed_table_are_gathered_first(mode, dtype):
         return jao.embedding_bag(tables[1], indices, offsets, **options)
 
     operands = np.stack([-table, table]), indices
-    assert jao.explain(bag, *operands)[0].tiling.gathered
-    assert not jao.explain(jao.embedding_bag, table, indices, offsets)[0].tiling.gathered
+    assert jao.explain(bag, *operands)[0].tiling.strategy == "gathered"
+    assert jao.explain(jao.embedding_bag, table, indices, offsets)[0].tiling.strategy != "gathered"
     spoiled = np.pad(table.astype(F64), ((0, 1), (0, 0)), constant_values=np.nan)
     expected = bag_oracle.forward(spoiled, indices, offsets, **options)[0]
     assert_matches(jax.jit(bag)(*operands), expected.astype(dtype), CLOSE)

@@ -30,8 +30,8 @@ from tests.support import (
 pytestmark = pytest.mark.usefixtures("no_races")
 
 MODES = ["sum", "mean", "max"]
-TREE = pytest.param(tiled("xla", form="tree", group=2), id="xla-tree")  # what accelerators get
-SCATTER = pytest.param(tiled("xla", form="scatter", group=2, chunk=3), id="xla-small-chunks")
+TREE = pytest.param(tiled("xla", strategy="tree", group=2), id="xla-tree")  # what accelerators get
+SCATTER = pytest.param(tiled("xla", strategy="scatter", group=2, chunk=3), id="xla-small-chunks")
 EVERY_FORM = [*EVERY_AND_CPU, TREE]
 
 

@@ -18,8 +18,8 @@ CLOSE = Tolerance(ulps=1, absolute=2e-5)
 FORMS = [
     "reference",
     pytest.param(tiled("xla", chunk=4), id="xla-small-chunks"),
-    pytest.param(tiled("xla", form="sort"), id="xla-sort"),
-    pytest.param(tiled("xla", form="tree"), id="xla-tree"),
+    pytest.param(tiled("xla", strategy="sort"), id="xla-sort"),
+    pytest.param(tiled("xla", strategy="tree"), id="xla-tree"),
     CPU_KERNEL,
 ]
 SETTINGS = [

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("no_races")
 MILLION = 2**20
 # Added one after the other in float32, a million tenths are 1% off: 100,000 ULP.
 TENTH, AS_THE_EVEN_CASE = np.float32(0.1), Tolerance(ulps=128)
-FORMS = ["xla", pytest.param(tiled("xla", form="tree"), id="xla-tree"), CPU_KERNEL]
+FORMS = ["xla", pytest.param(tiled("xla", strategy="tree"), id="xla-tree"), CPU_KERNEL]
 
 
 @pytest.mark.parametrize("implementation", FORMS)

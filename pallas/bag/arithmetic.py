@@ -1,0 +1,53 @@
+"""The arithmetic that a caller passes to the bag kernels."""
+
+from typing import Protocol, TypeVar
+
+import jax
+
+# A pytree of arrays that holds a bag's running result. Kernels carry it without looking inside.
+State = TypeVar("State")
+
+
+class Pooling(Protocol[State]):
+    """Reduces the rows of one bag, in position order, to one or more output rows."""
+
+    def start(self, zeros: jax.Array) -> State:
+        """The state of an empty bag, given a float32 row of zeros."""
+
+    def add(
+        self,
+        state: State,
+        row: jax.Array,
+        *,
+        index: jax.Array,
+        position: jax.Array,
+        weight: jax.Array | None,
+        in_bag: jax.Array | bool,
+    ) -> State:
+        """Adds one float32 row to the bag. The keyword arguments are scalars.
+
+        Args:
+            index: The index at `position`, not clamped. If it is outside the table, `row` is an
+                arbitrary row.
+            weight: The per-sample weight, if there is one.
+            in_bag: False if the kernel has run past the end of the bag.
+        """
+
+    def compensate(self, state: State) -> State:
+        """A Kahan step. Kernels call it every few rows, so that long sums stay accurate."""
+
+    def finish(self, state: State) -> tuple[jax.Array, ...]:
+        """The bag's output rows, each of a 32-bit dtype."""
+
+
+class MergeablePooling(Pooling[State], Protocol[State]):
+    """A `Pooling` that can pool the segments of a bag separately. It also accepts float64 rows."""
+
+    def resume(self, zeros: jax.Array) -> State:
+        """Like `start`, for a segment that follows at least one row that is not padding."""
+
+    def is_empty(self, state: State) -> jax.Array:
+        """Whether every row since `start` was padding."""
+
+    def merge(self, state: State, following: State) -> State:
+        """Combines `state` with that of the next segment, which began with `resume`."""
