@@ -13,8 +13,8 @@ from tests.support import ROOT
 PAGE = ROOT / "docs/api.md"
 INTRODUCTION = """# API reference
 
-`jao` stands for `jax_ascend_ops`. A heading such as `jao.fuse().plan()` describes what that call returns.
-`python -m tests.api_reference` makes this page from the docstrings.
+`jao` stands for `jax_ascend_ops`. A heading such as `jao.fuse().plan()` describes what that call
+returns. `python -m tests.api_reference` makes this page from the docstrings.
 """
 
 

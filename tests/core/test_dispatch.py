@@ -121,7 +121,7 @@ def test_an_old_chip_gets_xla():
 
 
 @on_cpu_only
-@pytest.mark.parametrize("mode", ["mean", "max"])
+@pytest.mark.parametrize("mode", ["mean", pytest.param("max", marks=pytest.mark.thorough)])
 def test_symbolic_shapes_get_xla(mode):
     rows, positions, bags = jax.export.symbolic_shape("v, n, b")
 

@@ -67,7 +67,9 @@ def by_xla(dtype):
 
 
 @every_dtype
-@pytest.mark.parametrize("shape", [(), (16,)], ids=["scalar", "vector"])
+@pytest.mark.parametrize(
+    "shape", [pytest.param((), marks=pytest.mark.thorough), (16,)], ids=["scalar", "vector"]
+)
 def test_elementwise(dtype, shape):
     operands = every_pair(dtype)
     got = run_on_rows(elementwise_results, *(x.reshape(-1, *shape) for x in operands))

@@ -120,7 +120,9 @@ def draw_values(rng, dtype, shape):
     return np.where(rng.random(shape) < 0.3, rng.choice(edges, shape), ordinary.astype(dtype))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(6, 24))]
+)
 def test_a_random_body(seed):
     rng = np.random.default_rng(seed)
     dtypes = [DTYPES[n] for n in rng.choice(len(DTYPES), VARIABLES)]

@@ -23,7 +23,7 @@ from tests.pallas.cpu_support import run_python
 from tests.support import assert_matches, cpu_kernels, spec, tiled
 
 pytestmark = cpu_kernels
-on_linux_only = pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
+on_linux_only = pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs Linux")
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -163,18 +163,19 @@ def test_it_uses_as_many_of_xlas_threads_as_it_asks_for(asked, expected):
         import pathlib
         from jax_ascend_ops.core.operator import Request
 
-        def busy_ticks():
+        def busy_nanoseconds():
             tasks = pathlib.Path("/proc/self/task").iterdir()
-            return {t.name: int((t / "stat").read_text().split(")")[-1].split()[11]) for t in tasks}
+            return {t.name: int((t / "schedstat").read_text().split()[0]) for t in tasks}
 
         request = Request("pallas_cpu", (("threads", int(sys.argv[1])), ("block", 4096)))
         x = jnp.full(2**26, 1e30)
         sin = jax.jit(lambda x: jao.elewise.sin(x, implementation=request)).lower(x).compile()
-        before = busy_ticks()
+        sin(x).block_until_ready()  # The first call's page faults would burden one thread.
+        before = busy_nanoseconds()
         sin(x).block_until_ready()
-        after = busy_ticks()
+        after = busy_nanoseconds()
         spent = [after[task] - before[task] for task in before.keys() & after.keys()]
-        print(after.keys() <= before.keys(), sum(ticks > max(spent) / 5 for ticks in spent))
+        print(after.keys() <= before.keys(), sum(time > max(spent) / 20 for time in spent))
     """
     assert run_python(script, asked, PJRT_NPROC="5") == f"True {expected}"
 
