@@ -1,105 +1,55 @@
 """Makes docs/support.md, a column at a time: `python -m tests.support_table COLUMN`.
 
-Each cell is the outcome of a check, and one that fails stops the run. `.ci/support` runs them all.
+Each cell is the outcome of a check, and a check that fails stops the run. The rows come from the
+probes in each `tests/<family>/programs.py`. `.ci/support` makes all the columns.
 """
 
 import functools
 import importlib.util
-import itertools
 import os
 import pathlib
 import sys
 import tempfile
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jax_ascend_ops as jao
 from jax_ascend_ops.core.device import NAMED_DEVICES, declare_tpu_kind, local_device
 from jax_ascend_ops.core.implementations import COMPILED_KERNELS
 from tests.compile.targets import GPUS, TPUS, Target
-from tests.elewise import oracle as elewise_oracle
+from tests.core.operators import OPERATORS
 from tests.support import ROOT, spec
 
 PAGE = ROOT / "docs/support.md"
-INTERPRETERS = {"interpret_gpu": "h100", "interpret_tpu": "v5e"}
+# The chip that each interpreter emulates.
+INTERPRETED_DEVICES = {"interpret_gpu": "h100", "interpret_tpu": "v5e"}
 ON_THE_CPU = ("xla", "pallas_cpu")
 COLUMNS = (*ON_THE_CPU, "interpret_gpu", *GPUS, "interpret_tpu", *TPUS)
-NO_KERNEL = "-"
-
-
-def eighths(dtype, *shape):
-    """Small enough for sums and products to be exact in any order. Never 0, so they can divide."""
-    values = np.random.default_rng(shape).choice([-2, -1, 1, 2], shape)
-    return (values if np.dtype(dtype).kind in "biu" else values / 8).astype(dtype)
-
-
-def table_gradient(cotangent, table, indices, implementation):
-    bag = functools.partial(jao.embedding_bag, indices=indices, implementation=implementation)
-    return jax.vjp(bag, table)[1](cotangent)
-
-
-def fused(a, b, implementation):
-    def layer(a, b):
-        return jax.nn.relu(jnp.matmul(a, b)) + a
-
-    return (
-        layer if implementation == "reference" else jao.fuse(layer, implementation=implementation)
-    )(a, b)
+NO_KERNEL, NOT_CHECKED = "-", "?"
 
 
 @functools.cache
 def probes():
-    """By operator and dtype, a function and arrays of a size that the kernels take."""
-    found, indices = {}, np.int32([[0, 5], [5, 7]])
-    empty = jao.IndexerCache.empty(2, 64, 128)
-    cache = empty.write(eighths(np.float32, 128, 128), np.arange(128))
-    for dtype in elewise_oracle.FLOATS:
-        table, pair = eighths(dtype, 8, 128), [eighths(dtype, 128, 128)] * 2
-        reading = [eighths(dtype, 1, 1, 8, 128), eighths(dtype, 1, 1, 8), cache]
-        reading += [np.int32([[1, 0]]), np.int32([100])]
-        for name, call in {
-            "embedding_bag": (jao.embedding_bag, [table, indices]),
-            "embedding_bag, its gradient": (table_gradient, [table[:2], table, indices]),
-            "embedding_bag_sparse_grad": (
-                jao.embedding_bag_sparse_grad,
-                [table[:2], table, indices],
-            ),
-            "embedding_renorm": (jao.embedding_renorm, [table, indices, np.float32(1)]),
-            "indexer_quant_cache": (jao.IndexerCache.write, [empty, table[:2], indices[0]]),
-            "indexer_scores": (jao.indexer_scores, reading),
-            "lightning_indexer": (functools.partial(jao.lightning_indexer, top_k=4), reading),
-            "matmul": (jao.matmul, pair),
-            "fuse": (fused, pair),
-        }.items():
-            found[name, str(dtype)] = call
-    for dtype in (
-        *elewise_oracle.FLOATS,
-        "bool",
-        *(f"{s}int{n}" for s in ("", "u") for n in (8, 16, 32)),
-    ):
-        found["tensor_equal", str(dtype)] = jao.tensor_equal, [eighths(dtype, 32, 128)] * 2
-    for name, dtypes, options in elewise_oracle.CALLS:
-        arrays = [eighths(dtypes[0], 32, 128), *(eighths(each, 128) for each in dtypes[1:])]
-        function = functools.partial(getattr(jao.elewise, name), **options)
-        dtype = dtypes[name == "dequant_per_channel"]
-        found.setdefault((f"elewise.{name}", str(dtype)), (function, arrays))
-    return found
+    """Every family's probes, by the name of their row and of their dtype."""
+    return {
+        (probe.row, np.dtype(probe.dtype).name): probe
+        for operator in OPERATORS
+        for probe in operator.probes()
+    }
 
 
 def kernel_for(device):
     return COMPILED_KERNELS[NAMED_DEVICES[device].platform].name
 
 
-def has_kernel(function, arrays, column):
-    device = "cpu" if column in ON_THE_CPU else INTERPRETERS.get(column, column)
+def has_kernel(probe, column):
+    device = "cpu" if column in ON_THE_CPU else INTERPRETED_DEVICES.get(column, column)
     kernel = kernel_for(device)
+    function = functools.partial(probe.function, implementation=kernel)
     try:
-        named = functools.partial(function, implementation=kernel)
-        return jao.explain(named, *arrays, device=device)[-1].implementation == kernel and (
-            function is not table_gradient or device not in TPUS
-        )
+        # A gradient that lacks the named kernel does not raise. It gets the automatic choice.
+        return jao.explain(function, *probe.arrays, device=device)[-1].implementation == kernel
     except jao.UnsupportedError:
         return False
 
@@ -111,12 +61,14 @@ def compiler(name):
     return Target(name, pathlib.Path(folder))
 
 
-def cell(function, arrays, column):
-    if column != "xla" and not has_kernel(function, arrays, column):
+def cell(probe, column):
+    """Runs the strongest check that this machine allows, and returns the word for it."""
+    if column != "xla" and not has_kernel(probe, column):
         return NO_KERNEL
-    if column in (*ON_THE_CPU, *INTERPRETERS):
+    function, arrays = probe.function, probe.arrays
+    if column in (*ON_THE_CPU, *INTERPRETED_DEVICES):
         jao.testing.assert_agree(function, *arrays, implementations=column)
-        return "interpreted" if column in INTERPRETERS else "run"
+        return "interpreted" if column in INTERPRETED_DEVICES else "run"
     kernel = kernel_for(column)
     if NAMED_DEVICES[column].kind in local_device().kind:
         jao.testing.assert_agree(function, *arrays, implementations=kernel)
@@ -133,8 +85,9 @@ def cell(function, arrays, column):
 
 
 def read():
-    """The page's cells by operator and dtype."""
-    rows = [line.split("|")[1:-1] for line in PAGE.read_text().splitlines() if line[:3] == "| `"]
+    """The page's cells, by operator and dtype and then by column."""
+    lines = PAGE.read_text().splitlines()
+    rows = [line.split("|")[1:-1] for line in lines if line.startswith("| `")]
     return {
         (name.strip(" `"), dtype): dict(zip(COLUMNS, map(str.strip, cells), strict=True))
         for name, dtypes, *cells in rows
@@ -143,24 +96,25 @@ def read():
 
 
 def write(cells):
-    """Dtypes with the same outcomes share a row."""
+    """Replaces the page's table, and keeps its prose. Dtypes with the same outcomes share a row."""
     rows = {}
     for (name, dtype), outcomes in cells.items():
-        rows.setdefault((name, *(outcomes.get(c, "?") for c in COLUMNS)), []).append(dtype)
+        row = (name, *(outcomes.get(column, NOT_CHECKED) for column in COLUMNS))
+        rows.setdefault(row, []).append(dtype)
     order = list(dict.fromkeys(name for name, _ in cells))
     lines = [f"| Operator | Dtypes | {' | '.join(COLUMNS)} |", "|---" * (2 + len(COLUMNS)) + "|"]
     for (name, *outcomes), dtypes in sorted(rows.items(), key=lambda row: order.index(row[0][0])):
         lines.append(f"| `{name}` | {', '.join(dtypes)} | {' | '.join(outcomes)} |")
-    prose = itertools.takewhile(lambda x: x[:10] != "| Operator", PAGE.read_text().splitlines())
-    PAGE.write_text("\n".join([*prose, *lines, ""]))
+    prose, _, _ = PAGE.read_text().partition("| Operator |")
+    PAGE.write_text(prose + "\n".join([*lines, ""]))
 
 
 if __name__ == "__main__":
     import fcntl
 
     column = sys.argv[1]
-    outcomes = {key: cell(*probe, column) for key, probe in probes().items()}
-    with PAGE.open() as lock:  # columns are made side by side
+    outcomes = {key: cell(probe, column) for key, probe in probes().items()}
+    with PAGE.open() as lock:  # several columns are made at once, each by its own process
         fcntl.flock(lock, fcntl.LOCK_EX)
         before = read()
         write({key: before.get(key, {}) | {column: outcomes[key]} for key in outcomes})

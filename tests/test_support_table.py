@@ -1,19 +1,31 @@
+"""docs/support.md agrees with the code. If a test here fails, run `.ci/support`."""
+
 import pytest
 
-from jax_ascend_ops.harness.cases import all_suites
 from tests import support_table
-from tests.support import needs_gpu_kernels
+from tests.core.operators import OPERATORS
+from tests.support import cpu_kernels, needs_gpu_kernels
 
 
-@needs_gpu_kernels
+def test_the_page_has_a_complete_row_for_every_operator_and_dtype():
+    assert all(list(operator.probes()) for operator in OPERATORS)
+    cells = support_table.read()
+    assert cells.keys() == support_table.probes().keys()
+    assert not [key for key, row in cells.items() if support_table.NOT_CHECKED in row.values()]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pytest.param("pallas_cpu", marks=cpu_kernels),
+        pytest.param("h100", marks=needs_gpu_kernels),
+        pytest.param("t4", marks=needs_gpu_kernels),
+        "v5e",
+    ],
+)
 @pytest.mark.thorough
-def test_the_page_names_the_kernels_that_exist():
-    """If not, run .ci/support."""
-    cells, probes = support_table.read(), support_table.probes()
-    assert cells.keys() == probes.keys()
-    assert {name.split(".")[-1] for name, _ in cells} >= {suite.operator for suite in all_suites()}
-    for key, probe in probes.items():
-        assert "?" not in cells[key].values()
-        for column in ("pallas_cpu", "h100", "t4", "v5e"):
-            is_listed = cells[key][column] != support_table.NO_KERNEL
-            assert is_listed == support_table.has_kernel(*probe, column), (key, column)
+def test_the_page_lists_exactly_the_kernels_that_exist(column):
+    cells = support_table.read()
+    for key, probe in support_table.probes().items():
+        is_listed = cells[key][column] != support_table.NO_KERNEL
+        assert is_listed == support_table.has_kernel(probe, column), key

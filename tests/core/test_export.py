@@ -1,4 +1,4 @@
-"""jax.export over symbolic extents, for three platforms in one artifact."""
+"""`jax.export` with symbolic extents, for three platforms in one artifact."""
 
 import functools
 import pickle
@@ -11,62 +11,63 @@ import numpy as np
 import pytest
 
 import jax_ascend_ops as jao
-from tests.core.programs import PROGRAMS
+from tests.core.operators import FAMILIES
+from tests.core.programs import Sizes
 from tests.support import ROOT, assert_matches, on_cpu_only, spec
 
-SIZES = [
-    {"v": 1, "n": 1, "b": 1, "t": 1, "k": 1},
-    {"v": 12, "n": 700, "b": 5, "t": 11, "k": 3},
-]
+SMALLEST = Sizes(rows=1, count=1, batch=1, length=1, width=1)
+LARGER = Sizes(rows=12, count=700, batch=5, length=11, width=3)
 
-# A process in which importing the package would fail.
+# Runs serialised exports on lists of arrays, in a process that cannot import this package.
 LOADER = """
 import pickle, sys
 sys.modules["jax_ascend_ops"] = None
 import jax
-artifacts = pickle.load(sys.stdin.buffer)
 results = [
     [jax.device_get(jax.export.deserialize(data).call(*arrays)) for arrays in inputs]
-    for data, inputs in artifacts
+    for data, inputs in pickle.load(sys.stdin.buffer)
 ]
 pickle.dump(results, sys.stdout.buffer)
 """
 
 
-def export(function, *operands):
-    return jax.export.export(jax.jit(function), platforms=["cpu", "cuda", "tpu"])(*operands)
+def export(function, *operands, platforms=("cpu", "cuda", "tpu")):
+    return jax.export.export(jax.jit(function), platforms=platforms)(*operands)
 
 
-def serialised(program):
-    scope = jax.export.SymbolicScope()
-    operands = [
-        spec(jax.export.symbolic_shape(shape, scope=scope), x.dtype)
-        for (shape, _), x in zip(program.arrays, program.draw(**SIZES[0]), strict=True)
-    ]
-    return export(program.function, *operands).serialize()
+def serialise(program):
+    """The program's export, with every extent of `Sizes` symbolic."""
+    sizes = Sizes(*jax.export.symbolic_shape(", ".join(Sizes._fields)))
+    types = [spec(operand.shape, operand.dtype) for operand in program.operands(sizes)]
+    return export(program.function, *types).serialize()
 
 
-@pytest.mark.parametrize("first", range(4))
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.thorough
-def test_another_process_runs_one_export_at_several_sizes(first, tmp_path):
-    programs = list(PROGRAMS.values())[first::4]
-    jobs = [(serialised(each), [each.draw(**sizes) for sizes in SIZES]) for each in programs]
+def test_a_process_without_the_package_runs_each_export_at_two_sizes(family, tmp_path):
+    """A whole family shares the process, because starting one takes longer than most programs."""
+    programs = [program for operator in FAMILIES[family] for program in operator.programs]
+    inputs = [[program.arrays(SMALLEST), program.arrays(LARGER)] for program in programs]
+    jobs = pickle.dumps(list(zip(map(serialise, programs), inputs, strict=True)))
     command = [sys.executable, "-I", "-c", LOADER]
-    done = subprocess.run(command, input=pickle.dumps(jobs), capture_output=True, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr.decode()
-    for program, (_, inputs), results in zip(
-        programs, jobs, pickle.loads(done.stdout), strict=True
-    ):
-        for arrays, got in zip(inputs, results, strict=True):
-            program.assert_right(got, arrays)
+    process = subprocess.run(command, input=jobs, capture_output=True, cwd=tmp_path)
+    assert process.returncode == 0, process.stderr.decode()
+    outputs = pickle.loads(process.stdout)
+    for program, at_each_size, results_at_each_size in zip(programs, inputs, outputs, strict=True):
+        for arrays, results in zip(at_each_size, results_at_each_size, strict=True):
+            try:
+                program.assert_correct(results, arrays)
+            except AssertionError as error:
+                error.add_note(f"in {program.name}, with shapes {[x.shape for x in arrays]}")
+                raise
 
 
-@pytest.mark.parametrize("name", ["bag mean, ragged", "write, mode 1", "top k", "fuse"])
-@pytest.mark.thorough
-def test_an_export_at_a_size_that_it_has_not_seen(name):
-    program = PROGRAMS[name]
-    arrays = program.draw(**SIZES[1])
-    program.assert_right(jax.export.deserialize(serialised(program)).call(*arrays), arrays)
+@pytest.mark.parametrize(
+    "program", [operators[0].programs[0] for operators in FAMILIES.values()], ids=lambda p: p.name
+)
+def test_the_exporting_process_runs_an_export(program):
+    arrays = program.arrays(LARGER)
+    program.assert_correct(jax.export.deserialize(serialise(program)).call(*arrays), arrays)
 
 
 def decode_step(cache, x, slots):
@@ -85,7 +86,8 @@ def export_decode_step():
 
 
 @pytest.mark.parametrize("released", [False, True])
-def test_our_own_types_are_serialised(released):
+def test_the_packages_own_types_are_serialised(released):
+    """The stored export was made by an earlier release, and must still load."""
     data = (ROOT / "tests/data/export_v1.bin").read_bytes() if released else export_decode_step()
     x = np.float32([[2], [-8], [4]]).repeat(32, 1)
     loaded = jax.export.deserialize(bytearray(data))
@@ -99,9 +101,19 @@ def test_our_own_types_are_serialised(released):
 @pytest.mark.parametrize("width", ["128", "d"])
 @pytest.mark.parametrize("lists", [["n", "b"], ["b, l"]], ids=["ragged", "2-D"])
 def test_the_exported_bag_keeps_its_bound_on_temporaries(lists, width):
+    """Gathering all the rows at once would take 67 MB."""
     scope, sizes = jax.export.SymbolicScope(), {"n": (131_072,), "b": (4096,), "b, l": (4096, 32)}
     shape = functools.partial(jax.export.symbolic_shape, scope=scope)
     symbolic = spec(shape(f"v, {width}")), *(spec(shape(each), jnp.int32) for each in lists)
     static = spec((500_000, 128)), *(spec(sizes[each], jnp.int32) for each in lists)
     compiled = jax.jit(export(jao.embedding_bag, *symbolic).call).lower(*static).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 16e6
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_only_an_export_for_the_cpu_holds_the_threading_attribute(platform):
+    """docs/export.md says so."""
+    rows, count, bags = jax.export.symbolic_shape("rows, count, bags")
+    types = spec((rows, 128)), spec((count,), jnp.int32), spec((bags,), jnp.int32)
+    module = export(jao.embedding_bag, *types, platforms=[platform]).mlir_module()
+    assert ('xla_cpu_small_call = "false"' in module) == (platform == "cpu")
