@@ -1,4 +1,9 @@
-"""Ascend Transformer Boost's Elewise operators."""
+"""The 20 Elewise operators of Ascend Transformer Boost (ATB).
+
+In these functions' descriptions, *floats* are float32, float16, bfloat16 and float64, and *numbers*
+are floats, int32 and int64. Each takes `implementation`: None to choose automatically, or a name
+such as "reference", "xla" or "pallas_gpu".
+"""
 
 from jax_ascend_ops.elewise.api import (
     add,

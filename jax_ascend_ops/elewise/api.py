@@ -1,291 +1,517 @@
-"""The public Elewise functions.
+"""The public Elewise functions."""
 
-Each also takes `implementation=`: None for the best one here, or a name. "Floats" are float32,
-float16, bfloat16 and float64; "numbers" are those, int32 and int64.
-"""
-
-import math
-from typing import Any
+import functools
+from collections.abc import Collection
 
 import jax
 import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
 
+from jax_ascend_ops.core.casts import widen
 from jax_ascend_ops.core.floats import accumulator_dtype
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.infer_shapes import with_shape_rule
-from jax_ascend_ops.core.inputs import (
-    FLOAT_DTYPES,
-    as_array,
-    as_flag,
-    as_integer,
-    device_dtype,
-    is_empty,
-)
-from jax_ascend_ops.core.types import Array
-from jax_ascend_ops.elewise import checks, shape_rule
-from jax_ascend_ops.elewise.launch import launch, static_factor
-from jax_ascend_ops.elewise.table import INT8, ROWS
+from jax_ascend_ops.core.inputs import FLOAT_DTYPES, as_flag, device_dtype
+from jax_ascend_ops.core.operator import Operator
+from jax_ascend_ops.core.types import ArrayLike
+from jax_ascend_ops.elewise import checks
+from jax_ascend_ops.elewise import operator as operators
+from jax_ascend_ops.elewise.checks import CAST_DTYPES, INT8, INT64, NUMBER_DTYPES
+from jax_ascend_ops.elewise.operator import apply
+from jax_ascend_ops.elewise.reference import round_to_float16
 
 
-def _first(name: str, x: Any) -> Array:
-    return checks.operand("x", x, ROWS[name].dtypes)
-
-
-def _unary(name: str, x: Any, implementation: ImplementationName | None) -> jax.Array:
-    x = _first(name, x)
-    if name == "neg" and x.dtype == np.int64:
-        checks.require_narrowable("the result", lambda: -x, x)
-    return launch(name, implementation, x)
-
-
-def _binary(name: str, x: Any, y: Any, implementation: ImplementationName | None) -> jax.Array:
-    row = ROWS[name]
-    x, y = checks.pair(x, y, row.dtypes)
-    row.shape(x.shape, y.shape)
-    if row.output is None and np.dtype(np.int64) in (x.dtype, y.dtype):
-        checks.require_narrowable("the result", lambda: row.plain(x, y), x, y)
-    return launch(name, implementation, x, y)
-
-
-@with_shape_rule(shape_rule.like_x)
+@with_shape_rule(checks.infer_unary)
 def cast(
-    x: Any, out_tensor_type: Any = None, *, implementation: ImplementationName | None = None
+    x: ArrayLike,
+    out_tensor_type: DTypeLike | None = None,
+    *,
+    implementation: ImplementationName | None = None,
 ) -> jax.Array:
-    """`x` converted to another of the numbers or int8. `x` may be bool too.
+    """Converts `x` to another dtype.
 
-    Floats round to nearest even. To an integer they truncate and saturate, and NaN gives 0.
-    Integers wrap to a narrower one.
+    Conversion to a float rounds to nearest, with ties to even. From a float to an integer it
+    truncates and saturates, and NaN gives 0. From an integer to a narrower one it wraps.
 
     Args:
-        out_tensor_type: A dtype. By default float32 becomes float16, and anything else float32.
+        x: float32, float16, bfloat16, float64, int8, int32, int64 or bool, of any shape.
+        out_tensor_type: Any of those dtypes but bool. By default float32 becomes float16, and
+            every other dtype becomes float32.
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        An array of the shape of `x`.
+
+    Raises:
+        ValueError: If `out_tensor_type` has 64 bits and JAX's 64-bit mode is off.
     """
-    x = _first("cast", x)
+    x = checks.as_operand("x", x, CAST_DTYPES)
     if out_tensor_type is None:
         out_tensor_type = np.float16 if device_dtype(x) == np.float32 else np.float32
-    dtype = checks.output_dtype(out_tensor_type, ROWS["cast"].dtypes)
-    return launch("cast", implementation, x, dtype=dtype)
+    return apply(operators.CAST, implementation, x, dtype=checks.as_cast_dtype(out_tensor_type))
 
 
-@with_shape_rule(shape_rule.like_x)
-def muls(x: Any, var_attr: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
-    """x · var_attr for floats. The scalar, which may be traced, and the product are float32."""
-    x = _first("muls", x)
-    factor = checks.scalar("var_attr", var_attr, accumulator_dtype(device_dtype(x)))
-    return launch("muls", implementation, x, factor)
+@with_shape_rule(checks.infer_unary)
+def muls(
+    x: ArrayLike, var_attr: ArrayLike, *, implementation: ImplementationName | None = None
+) -> jax.Array:
+    """Multiplies by a scalar: x · var_attr, computed in float32, or in float64 for float64.
 
+    Args:
+        x: float32, float16, bfloat16 or float64, of any shape.
+        var_attr: One real number, which may be traced.
+        implementation: None to choose automatically, or a name such as "xla".
 
-@with_shape_rule(shape_rule.like_x)
-def sin(x: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
-    """The sine of floats in radians, within 4 ULP for every finite float32.
-
-    ±0 and tiny values give themselves; ±inf and NaN give NaN. 16-bit floats go through float32.
+    Returns:
+        An array of the shape and dtype of `x`.
     """
-    return _unary("sin", x, implementation)
+    x = checks.as_operand("x", x, FLOAT_DTYPES)
+    dtype = device_dtype(x)
+    factor = checks.as_scalar("var_attr", var_attr, accumulator_dtype(dtype))
+    return apply(operators.MULS, implementation, x, factor, dtype=dtype)
 
 
-@with_shape_rule(shape_rule.like_x)
-def cos(x: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
-    """The cosine of floats in radians, within 4 ULP for every finite float32.
+@with_shape_rule(checks.infer_unary)
+def sin(x: ArrayLike, *, implementation: ImplementationName | None = None) -> jax.Array:
+    """The sine of angles in radians, within 4 ULP for every finite float32.
 
-    ±0 and tiny values give 1; ±inf and NaN give NaN. 16-bit floats go through float32.
+    ±0 and tiny angles are returned unchanged; ±inf and NaN give NaN. 16-bit floats are computed
+    in float32.
+
+    Args:
+        x: float32, float16, bfloat16 or float64, of any shape.
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        An array of the shape and dtype of `x`.
     """
-    return _unary("cos", x, implementation)
+    return _float_unary(operators.SIN, x, implementation)
 
 
-@with_shape_rule(shape_rule.like_x)
-def tanh(x: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
-    """The hyperbolic tangent of floats. 16-bit ones are computed in float32."""
-    return _unary("tanh", x, implementation)
+@with_shape_rule(checks.infer_unary)
+def cos(x: ArrayLike, *, implementation: ImplementationName | None = None) -> jax.Array:
+    """The cosine of angles in radians, within 4 ULP for every finite float32.
+
+    ±0 and tiny angles give 1; ±inf and NaN give NaN. 16-bit floats are computed in float32.
+
+    Args:
+        x: float32, float16, bfloat16 or float64, of any shape.
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        An array of the shape and dtype of `x`.
+    """
+    return _float_unary(operators.COS, x, implementation)
 
 
-@with_shape_rule(shape_rule.like_x)
-def neg(x: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
-    """-x, for numbers."""
-    return _unary("neg", x, implementation)
+@with_shape_rule(checks.infer_unary)
+def tanh(x: ArrayLike, *, implementation: ImplementationName | None = None) -> jax.Array:
+    """The hyperbolic tangent. 16-bit floats are computed in float32.
+
+    Args:
+        x: float32, float16, bfloat16 or float64, of any shape.
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        An array of the shape and dtype of `x`.
+    """
+    return _float_unary(operators.TANH, x, implementation)
 
 
-@with_shape_rule(shape_rule.of_two)
-def add(x: Any, y: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
-    """x + y, for numbers of one dtype. Shapes broadcast, and either may be a Python number."""
-    return _binary("add", x, y, implementation)
+@with_shape_rule(checks.infer_unary)
+def neg(x: ArrayLike, *, implementation: ImplementationName | None = None) -> jax.Array:
+    """Negates each element. For floats it keeps subnormals, and turns 0 into -0.
+
+    Args:
+        x: float32, float16, bfloat16, float64, int32 or int64, of any shape.
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        An array of the shape and dtype of `x`.
+    """
+    x = checks.as_operand("x", x, NUMBER_DTYPES)
+    if x.dtype == INT64:
+        checks.check_survives_narrowing("the result", np.negative, x)
+    return apply(operators.NEG, implementation, x, dtype=device_dtype(x))
 
 
-@with_shape_rule(shape_rule.of_two)
-def sub(x: Any, y: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
-    """x - y, for numbers of one dtype. Shapes broadcast, and either may be a Python number."""
-    return _binary("sub", x, y, implementation)
+@with_shape_rule(checks.infer_binary)
+def add(
+    x: ArrayLike, y: ArrayLike, *, implementation: ImplementationName | None = None
+) -> jax.Array:
+    """The elementwise sum x + y.
+
+    Args:
+        x: float32, float16, bfloat16, float64, int32 or int64; or a Python number.
+        y: Of the same dtype, and a shape that broadcasts with that of `x`; or a Python number.
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        An array of the broadcast shape and the operands' dtype.
+    """
+    return _arithmetic(operators.ADD, np.add, x, y, implementation)
 
 
-@with_shape_rule(shape_rule.of_two)
-def mul(x: Any, y: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
-    """x · y, for numbers of one dtype. Shapes broadcast, and either may be a Python number."""
-    return _binary("mul", x, y, implementation)
+@with_shape_rule(checks.infer_binary)
+def sub(
+    x: ArrayLike, y: ArrayLike, *, implementation: ImplementationName | None = None
+) -> jax.Array:
+    """The elementwise difference x - y.
+
+    Args:
+        x: float32, float16, bfloat16, float64, int32 or int64; or a Python number.
+        y: Of the same dtype, and a shape that broadcasts with that of `x`; or a Python number.
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        An array of the broadcast shape and the operands' dtype.
+    """
+    return _arithmetic(operators.SUB, np.subtract, x, y, implementation)
 
 
-@with_shape_rule(shape_rule.of_two)
-def realdiv(x: Any, y: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
-    """x / y, for floats of one dtype: a true division even where y is broadcast or a constant."""
-    return _binary("realdiv", x, y, implementation)
+@with_shape_rule(checks.infer_binary)
+def mul(
+    x: ArrayLike, y: ArrayLike, *, implementation: ImplementationName | None = None
+) -> jax.Array:
+    """The elementwise product x · y.
+
+    Args:
+        x: float32, float16, bfloat16, float64, int32 or int64; or a Python number.
+        y: Of the same dtype, and a shape that broadcasts with that of `x`; or a Python number.
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        An array of the broadcast shape and the operands' dtype.
+    """
+    return _arithmetic(operators.MUL, np.multiply, x, y, implementation)
 
 
-@with_shape_rule(shape_rule.of_two)
-def less(x: Any, y: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
-    """x < y as int8 0 or 1, for numbers of one dtype that broadcast. Exact for subnormals too."""
-    return _binary("less", x, y, implementation)
+@with_shape_rule(checks.infer_binary)
+def realdiv(
+    x: ArrayLike, y: ArrayLike, *, implementation: ImplementationName | None = None
+) -> jax.Array:
+    """The elementwise quotient x / y.
+
+    It is a true division even where `y` is broadcast or constant. There, `jnp.divide` multiplies
+    by the reciprocal, and so rounds twice.
+
+    Args:
+        x: float32, float16, bfloat16 or float64; or a Python number.
+        y: Of the same dtype, and a shape that broadcasts with that of `x`; or a Python number.
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        An array of the broadcast shape and the operands' dtype.
+    """
+    x, y = checks.as_operand_pair(x, y, FLOAT_DTYPES)
+    return apply(operators.REALDIV, implementation, x, y, dtype=device_dtype(x))
 
 
-@with_shape_rule(shape_rule.of_two)
-def greater(x: Any, y: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
-    """x > y as int8 0 or 1, for numbers of one dtype that broadcast. Exact for subnormals too."""
-    return _binary("greater", x, y, implementation)
+@with_shape_rule(checks.infer_binary)
+def less(
+    x: ArrayLike, y: ArrayLike, *, implementation: ImplementationName | None = None
+) -> jax.Array:
+    """Whether x < y, elementwise. It is exact for subnormals, and false if either is NaN.
+
+    Args:
+        x: float32, float16, bfloat16, float64, int32 or int64; or a Python number.
+        y: Of the same dtype, and a shape that broadcasts with that of `x`; or a Python number.
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        An int8 array of 0 and 1, of the broadcast shape.
+    """
+    return _predicate(operators.LESS, NUMBER_DTYPES, x, y, implementation)
 
 
-@with_shape_rule(shape_rule.of_two)
-def equal(x: Any, y: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
-    """x == y as int8 0 or 1, for numbers of one dtype that broadcast. Exact for subnormals too."""
-    return _binary("equal", x, y, implementation)
+@with_shape_rule(checks.infer_binary)
+def greater(
+    x: ArrayLike, y: ArrayLike, *, implementation: ImplementationName | None = None
+) -> jax.Array:
+    """Whether x > y, elementwise. It is exact for subnormals, and false if either is NaN.
+
+    Args:
+        x: float32, float16, bfloat16, float64, int32 or int64; or a Python number.
+        y: Of the same dtype, and a shape that broadcasts with that of `x`; or a Python number.
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        An int8 array of 0 and 1, of the broadcast shape.
+    """
+    return _predicate(operators.GREATER, NUMBER_DTYPES, x, y, implementation)
 
 
-@with_shape_rule(shape_rule.like_x)
-def logical_not(x: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
-    """x == 0 as int8 0 or 1, for int8 or bool."""
-    return _unary("logical_not", x, implementation)
+@with_shape_rule(checks.infer_binary)
+def equal(
+    x: ArrayLike, y: ArrayLike, *, implementation: ImplementationName | None = None
+) -> jax.Array:
+    """Whether x == y, elementwise. It is exact for subnormals, and false if either is NaN.
+
+    Args:
+        x: float32, float16, bfloat16, float64, int32 or int64; or a Python number.
+        y: Of the same dtype, and a shape that broadcasts with that of `x`; or a Python number.
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        An int8 array of 0 and 1, of the broadcast shape.
+    """
+    return _predicate(operators.EQUAL, NUMBER_DTYPES, x, y, implementation)
 
 
-@with_shape_rule(shape_rule.of_two)
-def logical_and(x: Any, y: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
-    """int8 1 where neither is 0, else 0, for int8 or bool arrays that broadcast."""
-    return _binary("logical_and", x, y, implementation)
+@with_shape_rule(checks.infer_unary)
+def logical_not(x: ArrayLike, *, implementation: ImplementationName | None = None) -> jax.Array:
+    """Whether each element is 0.
+
+    Args:
+        x: int8 or bool, of any shape.
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        An int8 array of 0 and 1, of the shape of `x`.
+    """
+    x = checks.as_operand("x", x, (INT8,))
+    return apply(operators.LOGICAL_NOT, implementation, x, dtype=INT8)
 
 
-@with_shape_rule(shape_rule.of_two)
-def logical_or(x: Any, y: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
-    """int8 1 where either is not 0, else 0, for int8 or bool arrays that broadcast."""
-    return _binary("logical_or", x, y, implementation)
+@with_shape_rule(checks.infer_binary)
+def logical_and(
+    x: ArrayLike, y: ArrayLike, *, implementation: ImplementationName | None = None
+) -> jax.Array:
+    """Whether both x and y are nonzero, elementwise.
+
+    Args:
+        x: int8 or bool; or a Python int or bool.
+        y: Likewise, of a shape that broadcasts with that of `x`.
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        An int8 array of 0 and 1, of the broadcast shape.
+    """
+    return _predicate(operators.LOGICAL_AND, (INT8,), x, y, implementation)
 
 
-@with_shape_rule(shape_rule.like_x)
+@with_shape_rule(checks.infer_binary)
+def logical_or(
+    x: ArrayLike, y: ArrayLike, *, implementation: ImplementationName | None = None
+) -> jax.Array:
+    """Whether x or y is nonzero, elementwise.
+
+    Args:
+        x: int8 or bool; or a Python int or bool.
+        y: Likewise, of a shape that broadcasts with that of `x`.
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        An int8 array of 0 and 1, of the broadcast shape.
+    """
+    return _predicate(operators.LOGICAL_OR, (INT8,), x, y, implementation)
+
+
+@with_shape_rule(checks.infer_unary)
 def quant(
-    x: Any,
-    input_scale: Any = 1.0,
+    x: ArrayLike,
+    input_scale: ArrayLike = 1.0,
     input_offset: int = 0,
     *,
     min_neg_127: bool = False,
     implementation: ImplementationName | None = None,
 ) -> jax.Array:
-    """int8 sat(x · input_scale + input_offset), of the shape of the floats `x`.
+    """Quantises to int8 with one scale: round(clip(x · input_scale + input_offset, -128, 127)).
 
-    sat clamps to [-128, 127] and rounds with ties to even; NaN gives 0. For float16, as upstream,
-    the scale, the offset, the product and the sum are each rounded to float16.
+    Ties round to even, and NaN gives 0. For float16 the scale, the offset, the product and the sum
+    are each rounded to float16, as in ATB. Other floats are computed in float32 or wider.
 
     Args:
-        input_scale: A number, which may be traced.
-        input_offset: An integer of up to 16 bits.
-        min_neg_127: Whether to clamp at -127 instead.
+        x: float32, float16, bfloat16 or float64, of any shape.
+        input_scale: One real number, which may be traced.
+        input_offset: An integer in the range of int16, known at trace time.
+        min_neg_127: Whether the lowest code is -127 instead of -128.
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        The int8 codes, of the shape of `x`.
     """
-    x = _first("quant", x)
+    x = checks.as_operand("x", x, FLOAT_DTYPES)
     dtype = device_dtype(x)
-    scale = checks.scalar("input_scale", input_scale, accumulator_dtype(dtype))
-    offset = as_integer("input_offset", input_offset)
-    if not -(2**15) <= offset < 2**15:
-        raise ValueError(f"input_offset must fit in 16 bits; got {offset}")
-    in_half = dtype == np.float16
-    offsets = [np.int32(np.float16(offset) if in_half else offset)] if offset else []
-    if isinstance(scale, np.ndarray):  # worked out here, which saves an eager call a launch
+    scale = checks.as_scalar("input_scale", input_scale, accumulator_dtype(dtype))
+    offset = checks.as_input_offset(input_offset)
+    in_float16 = dtype == np.float16
+    if not isinstance(scale, np.ndarray):
+        scale = _scalar_factor(scale, in_float16=in_float16, inverted=False)
+    elif in_float16:  # Rounding it on the host saves an eager call one dispatch.
         with np.errstate(over="ignore"):
-            factor: Any = scale.astype(np.float16).astype(scale.dtype) if in_half else scale
-    else:
-        factor = static_factor(scale, x_dtype=dtype, divides=False)
-    options = {"divides": False, "in_half": in_half, "lowest": _lowest(min_neg_127)}
-    return launch("quant", implementation, x, factor, *offsets, **options)
+            scale = scale.astype(np.float16).astype(scale.dtype)
+    # An offset of 0 is left out, and so is its rounding step.
+    offsets = [np.asarray(np.float16(offset) if in_float16 else offset, np.int32)] if offset else []
+    return apply(
+        operators.QUANT,
+        implementation,
+        x,
+        scale,
+        *offsets,
+        divides=False,
+        in_float16=in_float16,
+        lowest=_lowest_code(min_neg_127),
+        dtype=INT8,
+    )
 
 
-@with_shape_rule(shape_rule.like_x)
+@with_shape_rule(checks.infer_per_channel)
 def quant_per_channel(
-    x: Any,
-    scale: Any,
-    offset: Any = None,
+    x: ArrayLike,
+    scale: ArrayLike,
+    offset: ArrayLike | None = None,
     *,
     min_neg_127: bool = False,
     implementation: ImplementationName | None = None,
 ) -> jax.Array:
-    """int8 sat(x / scale + offset), of the shape of the floats `x`. sat is as for `quant`.
+    """Quantises to int8 with a scale for each channel: round(clip(x / scale + offset, -128, 127)).
 
-    For 16-bit floats, as upstream, the quotient and the sum are each rounded to float16. A scale
-    of one element is applied as a product with its reciprocal, itself rounded for float16.
+    Ties round to even, and NaN gives 0. For 16-bit floats the quotient and the sum are each rounded
+    to float16, as in ATB. If the scale has one element, `x` is multiplied by its reciprocal, which
+    for float16 is rounded to float16 first.
 
     Args:
-        scale: Of the dtype of `x`; one element, or exactly the trailing extents of `x`.
+        x: float32, float16, bfloat16 or float64, of any shape.
+        scale: Of the dtype of `x`. It has one element, or exactly the trailing extents of `x`.
         offset: int8, of the shape of `scale`. None or an empty array means 0.
-        min_neg_127: Whether to clamp at -127 instead.
+        min_neg_127: Whether the lowest code is -127 instead of -128.
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        The int8 codes, of the shape of `x`.
+
+    Raises:
+        ValueError: If `scale` or `offset` has any other shape. Extents of 1 do not broadcast.
     """
-    x = _first("quant_per_channel", x)
+    x = checks.as_operand("x", x, FLOAT_DTYPES)
     dtype = device_dtype(x)
-    scale = checks.operand("scale", scale, FLOAT_DTYPES, dtype)
+    scale = checks.as_operand("scale", scale, FLOAT_DTYPES, number_dtype=dtype)
     if device_dtype(scale) != dtype:
         raise TypeError(f"scale must have the dtype of x, {x.dtype}; got {scale.dtype}")
-    scale, *offsets = _channels("quant_per_channel", x, scale, offset)
-    divides = scale.ndim > 0
-    scale = scale if divides else static_factor(scale, x_dtype=dtype, divides=True)
-    options = {"divides": divides, "in_half": dtype.itemsize == 2, "lowest": _lowest(min_neg_127)}
-    return launch("quant_per_channel", implementation, x, scale, *offsets, **options)
-
-
-@with_shape_rule(shape_rule.like_x)
-def dequant_per_channel(
-    x: Any, scale: Any, offset: Any = None, *, implementation: ImplementationName | None = None
-) -> jax.Array:
-    """(x - offset) · scale, of the shape of the int8 `x` and the dtype of `scale`.
-
-    The difference is exact. A float16 result saturates at ±65504.
-
-    Args:
-        scale: Floats: one element, or exactly the trailing extents of `x`. A Python number is
-            taken as float16.
-        offset: int8, of the shape of `scale`. None or an empty array means 0.
-    """
-    x = _first("dequant_per_channel", x)
-    scale = checks.operand("scale", scale, FLOAT_DTYPES, np.dtype(np.float16))
-    operands, dtype = _channels("dequant_per_channel", x, scale, offset), device_dtype(scale)
-    return launch(
-        "dequant_per_channel",
+    factor, *offsets = checks.as_channel_operands(x, scale, offset)
+    divides = factor.ndim > 0
+    if not divides:
+        factor = _scalar_factor(factor, in_float16=dtype == np.float16, inverted=True)
+    return apply(
+        operators.QUANT_PER_CHANNEL,
         implementation,
         x,
-        *operands,
-        dtype=dtype,
-        in_half=dtype == np.float16,
+        factor,
+        *offsets,
+        divides=divides,
+        in_float16=dtype.itemsize == 2,
+        lowest=_lowest_code(min_neg_127),
+        dtype=INT8,
     )
 
 
-@with_shape_rule(shape_rule.dynamic_quant)
-def dynamic_quant(
-    x: Any, *, asymmetric: bool = False, implementation: ImplementationName | None = None
-) -> tuple[jax.Array, ...]:
-    """Quantises each row of the floats `x` [..., rows, width] by its own range, in float32.
+@with_shape_rule(checks.infer_per_channel)
+def dequant_per_channel(
+    x: ArrayLike,
+    scale: ArrayLike,
+    offset: ArrayLike | None = None,
+    *,
+    implementation: ImplementationName | None = None,
+) -> jax.Array:
+    """Turns int8 codes back into floats: (x - offset) · scale.
 
-    Symmetric: scale = max |x| / 127, and x ≈ q · scale. Asymmetric: scale = (max - min) / 255, and
-    x ≈ (q - offset) · scale. Ties round away from zero. A row whose range is 1e-12 or less gets
-    q = 0; so does one that holds inf or NaN, and its scale is not finite.
+    The difference is exact, and the result is rounded once. float16 saturates at ±65504.
+
+    Args:
+        x: int8, of any shape.
+        scale: float32, float16, bfloat16 or float64. It has one element, or exactly the
+            trailing extents of `x`. A Python number counts as float16.
+        offset: int8, of the shape of `scale`. None or an empty array means 0.
+        implementation: None to choose automatically, or a name such as "xla".
 
     Returns:
-        (q, scale), or with `asymmetric` (q, scale, offset). q is int8, of the shape of `x`; the
-        others are float32 [..., rows].
+        An array of the shape of `x` and the dtype of `scale`.
+
+    Raises:
+        ValueError: If `scale` or `offset` has any other shape. Extents of 1 do not broadcast.
     """
-    x = _first("dynamic_quant", x)
-    ROWS["dynamic_quant"].shape(x.shape)
-    return launch("dynamic_quant", implementation, x, asymmetric=as_flag("asymmetric", asymmetric))
+    x = checks.as_operand("x", x, (INT8,))
+    scale = checks.as_operand("scale", scale, FLOAT_DTYPES, number_dtype=np.dtype(np.float16))
+    dtype = device_dtype(scale)
+    return apply(
+        operators.DEQUANT_PER_CHANNEL,
+        implementation,
+        x,
+        *checks.as_channel_operands(x, scale, offset),
+        dtype=dtype,
+        in_float16=dtype == np.float16,
+    )
 
 
-def _lowest(min_neg_127: Any) -> int:
+@with_shape_rule(checks.infer_dynamic_quant)
+def dynamic_quant(
+    x: ArrayLike, *, asymmetric: bool = False, implementation: ImplementationName | None = None
+) -> tuple[jax.Array, ...]:
+    """Quantises each row to int8, with a scale computed from that row's own range.
+
+    - Symmetric: scale = max |x| / 127, and x ≈ q · scale.
+    - Asymmetric: scale = (max x - min x) / 255, and x ≈ (q - offset) · scale.
+
+    It computes in float32, and ties round away from zero. A row whose range is 1e-12 or less gets
+    q = 0. So does a row that holds inf or NaN, and its scale is not finite.
+
+    Args:
+        x: float32, float16, bfloat16 or float64, of shape [..., rows, width].
+        asymmetric: Whether each row also gets an offset, so that its codes span [-128, 127].
+        implementation: None to choose automatically, or a name such as "xla".
+
+    Returns:
+        (q, scale), or with `asymmetric` (q, scale, offset). q is int8, of the shape of `x`. The
+        others are float32 [..., rows].
+
+    Raises:
+        ValueError: If `x` has fewer than 2 axes, or a width of 0.
+    """
+    x = checks.as_operand("x", x, FLOAT_DTYPES)
+    checks.dynamic_quant_shape(x.shape)
+    asymmetric = as_flag("asymmetric", asymmetric)
+    return apply(operators.DYNAMIC_QUANT, implementation, x, asymmetric=asymmetric)
+
+
+def _float_unary(
+    operator: Operator, x: ArrayLike, implementation: ImplementationName | None
+) -> jax.Array:
+    x = checks.as_operand("x", x, FLOAT_DTYPES)
+    return apply(operator, implementation, x, dtype=device_dtype(x))
+
+
+def _arithmetic(
+    operator: Operator,
+    in_numpy: np.ufunc,
+    x: ArrayLike,
+    y: ArrayLike,
+    implementation: ImplementationName | None,
+) -> jax.Array:
+    x, y = checks.as_operand_pair(x, y, NUMBER_DTYPES)
+    if INT64 in (x.dtype, y.dtype):
+        checks.check_survives_narrowing("the result", in_numpy, x, y)
+    return apply(operator, implementation, x, y, dtype=device_dtype(x))
+
+
+def _predicate(
+    operator: Operator,
+    dtypes: Collection[np.dtype],
+    x: ArrayLike,
+    y: ArrayLike,
+    implementation: ImplementationName | None,
+) -> jax.Array:
+    return apply(operator, implementation, *checks.as_operand_pair(x, y, dtypes), dtype=INT8)
+
+
+def _lowest_code(min_neg_127: object) -> int:
     return -127 if as_flag("min_neg_127", min_neg_127) else -128
 
 
-def _channels(name: str, x: Array, scale: Array, offset: Any) -> list[Array]:
-    """The scale, and the offset if there is one; as scalars if they have one element."""
-    arrays = [scale]
-    if offset is not None and not is_empty(*as_array("offset", offset).shape):
-        arrays.append(checks.operand("offset", offset, (INT8,)))
-    shapes = [each.shape for each in arrays]
-    is_single = math.prod(scale.shape) == 1
-    ROWS[name].shape(x.shape, *(shapes[:1] if is_single and shapes[-1] == () else shapes))
-    return [each.reshape(()) for each in arrays] if is_single else arrays
+@functools.partial(jax.jit, static_argnames=("in_float16", "inverted"))
+def _scalar_factor(scale: jax.Array, *, in_float16: bool, inverted: bool) -> jax.Array:
+    """What x is multiplied by, given a scale of one element: the scale or its reciprocal."""
+    factor = widen(lax.stop_gradient(scale).reshape(()))
+    factor = 1 / factor if inverted else factor
+    return round_to_float16(factor) if in_float16 else factor

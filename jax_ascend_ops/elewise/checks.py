@@ -1,102 +1,228 @@
-"""What the Elewise functions accept."""
+"""Argument checks of the Elewise functions, and their rules for `infer_shapes`.
 
-from collections.abc import Callable, Collection
-from typing import Any
+The checks on shapes also serve `atb`, which infers a kernel's outputs with them.
+"""
+
+from collections.abc import Callable, Collection, Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from jax_ascend_ops.core import shapes
 from jax_ascend_ops.core.casts import is_float
-from jax_ascend_ops.core.inputs import as_array, concrete_values, device_dtype
-from jax_ascend_ops.core.types import Array
+from jax_ascend_ops.core.inputs import (
+    FLOAT_DTYPES,
+    as_array,
+    as_flag,
+    as_integer,
+    concrete_values,
+    device_dtype,
+    is_empty,
+)
+from jax_ascend_ops.core.shapes import ANY_RANK, UNKNOWN
+from jax_ascend_ops.core.types import Array, ArrayLike, Shape
+
+INT8, INT64 = np.dtype(np.int8), np.dtype(np.int64)
+NUMBER_DTYPES: tuple[np.dtype, ...] = (*FLOAT_DTYPES, np.dtype(np.int32), INT64)
+CAST_DTYPES: tuple[np.dtype, ...] = (*NUMBER_DTYPES, INT8)
 
 
-def is_weak(value: Any) -> bool:
-    """A Python number, or what `jit` makes of one."""
+def is_python_number(value: object) -> bool:
+    """Whether `value` is a bool, int or float, or the weak scalar that `jit` makes of one."""
     return type(value) in (bool, int, float) or (
-        getattr(value, "weak_type", False) and not value.shape
+        getattr(value, "weak_type", False) and not getattr(value, "shape", ())
     )
 
 
-def _listed(dtypes: Collection[np.dtype]) -> str:
-    *most, last = map(str, dtypes)
-    return f"{', '.join(most)} or {last}" if most else last
-
-
-def operand(
-    name: str, value: Any, dtypes: Collection[np.dtype], like: np.dtype | None = None
+def as_operand(
+    name: str, value: object, dtypes: Collection[np.dtype], number_dtype: np.dtype | None = None
 ) -> Array:
-    """`value` as an array of one of `dtypes`.
+    """`value` as an array of one of `dtypes`. Where int8 is allowed, bool is converted to it.
 
-    A Python number becomes the dtype `like`, or else the first of `dtypes` if its own is not one.
+    Args:
+        number_dtype: The dtype that a Python number gets. By default it keeps its own if that is
+            one of `dtypes`, and otherwise gets the first of them.
     """
     array = as_array(name, value)
-    if array.dtype == np.bool_ and np.dtype(np.int8) in dtypes:
+    if array.dtype == np.bool_ and INT8 in dtypes:
         return array.astype(np.int8)
-    if is_weak(value) and (like is not None or array.dtype not in dtypes):
-        return _converted(name, array, next(iter(dtypes)) if like is None else like)
+    if is_python_number(value) and (number_dtype is not None or array.dtype not in dtypes):
+        dtype = next(iter(dtypes)) if number_dtype is None else number_dtype
+        return _convert_number(name, array, dtype)
     if array.dtype not in dtypes:
-        raise TypeError(f"{name} must be {_listed(dtypes)}; got {array.dtype}")
+        raise TypeError(f"{name} must be {_alternatives(dtypes)}; got {array.dtype}")
     if array.dtype == np.int64:
-        require_narrowable(name, lambda: array, array)
+        check_survives_narrowing(name, np.asarray, array)
     return array
 
 
-def _converted(name: str, number: Array, dtype: np.dtype) -> Array:
-    if not is_float(dtype):
-        if is_float(number.dtype):
-            raise TypeError(f"{name} must be an integer, to go with {dtype}; got a float")
-        values, limits = concrete_values(number), np.iinfo(dtype)
-        if values is None and dtype.itemsize < number.dtype.itemsize:  # 256 must stay true
-            number = number.clip(limits.min, limits.max)
-        elif values is not None and not limits.min <= values <= limits.max:
-            raise ValueError(f"{name} must fit in {dtype}; got {values}")
-    with np.errstate(over="ignore"):
-        return number.astype(dtype)
-
-
-def pair(x: Any, y: Any, dtypes: Collection[np.dtype]) -> tuple[Array, Array]:
-    """Two arrays of one dtype. A Python number takes that of the other."""
-    y_leads = is_weak(x) and (not is_weak(y) or is_float(as_array("y", y).dtype))
-    named = [("x", x), ("y", y)][:: -1 if y_leads else 1]
-    first = operand(*named[0], dtypes)
-    second = operand(*named[1], dtypes, device_dtype(first) if is_weak(named[1][1]) else None)
-    x, y = (second, first) if y_leads else (first, second)
-    if device_dtype(x) != device_dtype(y):
+def as_operand_pair(x: object, y: object, dtypes: Collection[np.dtype]) -> tuple[Array, Array]:
+    """Two arrays of one dtype whose shapes broadcast. A Python number gets the other's dtype."""
+    if is_python_number(x) and (not is_python_number(y) or is_float(as_array("y", y).dtype)):
+        second = as_operand("y", y, dtypes)
+        first = as_operand("x", x, dtypes, device_dtype(second))
+    else:
+        first = as_operand("x", x, dtypes)
+        second = as_operand("y", y, dtypes, device_dtype(first) if is_python_number(y) else None)
+    if device_dtype(first) != device_dtype(second):
         raise TypeError(
-            f"x and y must have one dtype, as neither is promoted; got {x.dtype} and {y.dtype}"
+            "x and y must have the same dtype, because neither is promoted; "
+            f"got {first.dtype} and {second.dtype}"
         )
-    return x, y
+    broadcast_shape(first.shape, second.shape)
+    return first, second
 
 
-def require_narrowable(name: str, values: Callable[[], Any], *sources: Array) -> None:
-    """With 64-bit mode off, JAX would wrap int64 `values`, which are computed from `sources`."""
-    if jax.config.jax_enable_x64 or not all(isinstance(x, np.ndarray) for x in sources):  # type: ignore[attr-defined]
-        return
-    exact = np.asarray(values())
-    if (exact != exact.astype(np.int32)).any():
-        raise ValueError(f"{name} does not fit in int32; for int64, turn on jax_enable_x64")
+def as_channel_operands(x: Array, scale: Array, offset: ArrayLike | None) -> tuple[Array, ...]:
+    """(scale, offset), or (scale,) if the offset is absent. Arrays of one element become 0-d."""
+    if offset is None or is_empty(*as_array("offset", offset).shape):
+        operands: tuple[Array, ...] = (scale,)
+    else:
+        operands = (scale, as_operand("offset", offset, (INT8,)))
+    _check_channel_arguments(x.shape, *(each.shape for each in operands))
+    return tuple(each.reshape(()) for each in operands) if scale.size == 1 else operands
 
 
-def scalar(name: str, value: Any, dtype: Any) -> Array:
-    """A real number, which may be traced, as `dtype`."""
-    if type(value) is float and abs(value) < 1e38 and dtype in (np.float32, np.float64):
+def as_scalar(name: str, value: object, dtype: np.dtype) -> Array:
+    """One real number, which may be traced, as a 0-d array of float32 or float64."""
+    if type(value) is float and abs(value) < 1e38:  # The usual case, and it cannot overflow.
         return np.asarray(value, dtype)
     array = as_array(name, value)
     if array.shape or array.dtype.kind in "bc":
         raise TypeError(f"{name} must be one real number; got {array.dtype}{list(array.shape)}")
-    return _converted(name, array, np.dtype(dtype))
+    return _convert_number(name, array, dtype)
 
 
-def output_dtype(value: Any, dtypes: Collection[np.dtype]) -> np.dtype:
-    """One of `dtypes`, which JAX can hold."""
+def as_input_offset(value: object) -> int:
+    offset = as_integer("input_offset", value)
+    if not -(2**15) <= offset < 2**15:
+        raise ValueError(f"input_offset must fit in 16 bits; got {offset}")
+    return offset
+
+
+def as_cast_dtype(value: DTypeLike) -> np.dtype:
+    """Checks `out_tensor_type`."""
     try:
         dtype = jnp.dtype(value)
     except TypeError:
         raise TypeError(f"out_tensor_type must be a dtype; got {value!r}") from None
-    if dtype not in dtypes:
-        raise TypeError(f"out_tensor_type must be {_listed(dtypes)}; got {dtype}")
+    if dtype not in CAST_DTYPES:
+        raise TypeError(f"out_tensor_type must be {_alternatives(CAST_DTYPES)}; got {dtype}")
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise ValueError(f"out_tensor_type {dtype} needs jax_enable_x64")
     return dtype
+
+
+def check_survives_narrowing(name: str, function: Callable[..., np.ndarray], *args: Array) -> None:
+    """Refuses an int64 `function(*args)` that JAX would wrap to int32, as 64-bit mode is off.
+
+    Only NumPy arguments are checked, because reading a JAX array would wait for its device.
+    """
+    is_on_host = all(isinstance(x, np.ndarray) for x in args)
+    if jax.config.jax_enable_x64 or not is_on_host:  # type: ignore[attr-defined]
+        return
+    exact = np.asarray(function(*args))
+    if (exact != exact.astype(np.int32)).any():
+        raise ValueError(f"{name} does not fit in int32; for int64, turn on jax_enable_x64")
+
+
+def _convert_number(name: str, number: Array, dtype: np.dtype) -> Array:
+    if not is_float(dtype):
+        if is_float(number.dtype):
+            raise TypeError(f"{name} must be an integer, to go with {dtype}; got a float")
+        value, limits = concrete_values(number), np.iinfo(dtype)
+        if value is None and dtype.itemsize < number.dtype.itemsize:
+            # A traced value cannot raise. It is clipped, so that 256 does not wrap to int8 0.
+            number = number.clip(limits.min, limits.max)
+        elif value is not None and not limits.min <= value <= limits.max:
+            raise ValueError(f"{name} must fit in {dtype}; got {value}")
+    with np.errstate(over="ignore"):
+        return number.astype(dtype)
+
+
+def _alternatives(dtypes: Collection[np.dtype]) -> str:
+    *most, last = map(str, dtypes)
+    return f"{', '.join(most)} or {last}" if most else last
+
+
+# Checks on shapes, which may be partly unknown. Each returns the shape of the first result.
+
+
+def unary_shape(x: Shape) -> Shape:
+    return x
+
+
+def broadcast_shape(x: Shape, y: Shape) -> Shape:
+    return x if x == y or not y else shapes.broadcast("x and y", x, y)
+
+
+def per_channel_shape(x: Shape, scale: Shape, offset: Shape | None = None) -> Shape:
+    """Unlike in broadcasting, an extent of 1 in `scale` does not stretch."""
+    trailing = x if x == ANY_RANK else x[max(len(x) - len(scale), 0) :]
+    if not (_may_be_equal(scale, trailing) or _may_have_one_element(scale)):
+        raise ValueError(
+            f"scale must have one element, or exactly the trailing extents of x {x}; got {scale}"
+        )
+    if offset is not None and not (_may_be_equal(offset, scale) or _may_be_empty(offset)):
+        raise ValueError(f"offset must be empty or have the shape of scale {scale}; got {offset}")
+    return x
+
+
+def dynamic_quant_shape(x: Shape) -> Shape:
+    shapes.check_rank("x", x, at_least=2)
+    if is_empty(x[-1]):
+        raise ValueError(f"x must have rows that are not empty; got shape {x}")
+    return x
+
+
+def _check_channel_arguments(x: Shape, scale: Shape, offset: Shape | None = None) -> Shape:
+    """`per_channel_shape`, but unlike ATB it takes a 0-d offset with any scale of one element."""
+    is_scalar_pair = offset == () and _may_have_one_element(scale)
+    return per_channel_shape(x, scale, None if is_scalar_pair else offset)
+
+
+def _may_be_equal(a: Shape, b: Shape) -> bool:
+    if a == b or ANY_RANK in (a, b):
+        return True
+    return len(a) == len(b) and all(m == n or UNKNOWN in (m, n) for m, n in zip(a, b, strict=True))
+
+
+def _may_have_one_element(shape: Shape) -> bool:
+    return shape == ANY_RANK or all(extent in (1, UNKNOWN) for extent in shape)
+
+
+def _may_be_empty(shape: Shape) -> bool:
+    return is_empty(*shape) or not shapes.is_known(*shape)
+
+
+# The rules of `infer_shapes`.
+
+
+def infer_unary(x: object, **_: object) -> dict[str, Shape]:
+    return {"y": shapes.as_shape("x", x)}
+
+
+def infer_binary(x: object, y: object, **_: object) -> dict[str, Shape]:
+    return {"y": broadcast_shape(shapes.as_shape("x", x), shapes.as_shape("y", y))}
+
+
+def infer_per_channel(
+    x: object, scale: object = None, offset: object = None, **_: object
+) -> dict[str, Shape]:
+    def shape_of(name: str, value: object) -> Shape:
+        if value is None:
+            return ANY_RANK
+        # A number stands for itself, as it does in a call.
+        return shapes.as_shape(name, value) if isinstance(value, Iterable) else ()
+
+    x_shape = shapes.as_shape("x", x)
+    channel_shapes = shape_of("scale", scale), shape_of("offset", offset)
+    return {"y": _check_channel_arguments(x_shape, *channel_shapes)}
+
+
+def infer_dynamic_quant(x: object, asymmetric: object, **_: object) -> dict[str, Shape]:
+    shape = dynamic_quant_shape(shapes.as_shape("x", x))
+    parameters = ("scale", "offset") if as_flag("asymmetric", asymmetric) else ("scale",)
+    return {"y": shape} | dict.fromkeys(parameters, shape if shape == ANY_RANK else shape[:-1])

@@ -1,164 +1,185 @@
-"""The operator of each row of the table."""
+"""The `Operator` record of each Elewise function, with their derivatives and their `vmap`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from operator import add, eq, gt, lt, mul, sub
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.sharding import PartitionSpec
 
-from jax_ascend_ops.core import casts
-from jax_ascend_ops.core.inputs import is_static
-from jax_ascend_ops.core.operator import Backend, Operator
-from jax_ascend_ops.core.reductions import max_of_rows
-from jax_ascend_ops.elewise.quantisers import DynamicQuantiser
-from jax_ascend_ops.elewise.table import ROWS, Row
-from jax_ascend_ops.pallas.map import cpu as cpu_map
-from jax_ascend_ops.pallas.map import gpu as gpu_map
-from jax_ascend_ops.pallas.map import tiling as map_tiling
-from jax_ascend_ops.pallas.map import tpu as tpu_map
-from jax_ascend_ops.pallas.map.arithmetic import Pointwise
-from jax_ascend_ops.pallas.row_quantise import cpu as cpu_rows
-from jax_ascend_ops.pallas.row_quantise import gpu as gpu_rows
-from jax_ascend_ops.pallas.row_quantise import tiling as row_tiling
-from jax_ascend_ops.pallas.row_quantise import tpu as tpu_rows
+from jax_ascend_ops.core import floats, meshes
+from jax_ascend_ops.core.dispatch import compute
+from jax_ascend_ops.core.implementations import REFERENCE, ImplementationName
+from jax_ascend_ops.core.operator import Backend, Operator, Request, TuningKey
+from jax_ascend_ops.core.tangents import tangent_of
+from jax_ascend_ops.core.types import Array, ArrayType, PyTree
+from jax_ascend_ops.elewise import kernels, quantisers, reference, trig, xla
+from jax_ascend_ops.elewise.formulas import Formula, exact_comparison, in_32_bits, negate
+from jax_ascend_ops.pallas.map.arithmetic import Pointwise, Shortcut
+
+_Attributes: TypeAlias = tuple[tuple[str, Hashable], ...]
 
 
-def _shape(operands: Sequence[Any]) -> tuple[Any, ...]:
-    return lax.broadcast_shapes(*(operand.shape for operand in operands))
-
-
-def _broadcast(operands: Sequence[jax.Array]) -> list[jax.Array]:
-    return [jnp.broadcast_to(operand, _shape(operands)) for operand in operands]
-
-
-def _fold_batch(compute: Any, operands: Any, batched: Sequence[bool], **attributes: Any) -> Any:
-    """The batch axis is one more to broadcast along."""
-    rank = max(x.ndim - is_batched for x, is_batched in zip(operands, batched, strict=True))
+def _fold_batch(
+    compute: Callable[..., PyTree],
+    operands: Sequence[jax.Array],
+    batched: Sequence[bool],
+    **_: Hashable,
+) -> PyTree:
+    """Pads each batched operand to a common rank, so that the batch axis broadcasts too."""
+    pairs = list(zip(operands, batched, strict=True))
+    rank = max(x.ndim - is_batched for x, is_batched in pairs)
     return compute(
         *(
             jnp.expand_dims(x, range(1, 2 + rank - x.ndim)) if is_batched else x
-            for x, is_batched in zip(operands, batched, strict=True)
+            for x, is_batched in pairs
         )
     )
 
 
-def _on_tiles(function: Callable[..., Any], dtype: np.dtype, attributes: Any) -> Callable[..., Any]:
-    return lambda *tiles: casts.cast_tile(function(*map(casts.widen, tiles), **attributes), dtype)
+def _pointwise_type(*operands: ArrayType, dtype: np.dtype, **_: Hashable) -> ArrayType:
+    return jax.ShapeDtypeStruct(lax.broadcast_shapes(*(x.shape for x in operands)), dtype)
 
 
-def _tile_function(row: Row, dtype: np.dtype, attributes: Any) -> Pointwise:
-    general, shortcut = _on_tiles(row.tile or row.plain, dtype, attributes), row.shortcut
-    if shortcut is not None:
-        shortcut = shortcut._replace(function=_on_tiles(shortcut.function, dtype, attributes))
-    return Pointwise(general, shortcut)
+def _on_whole_arrays(formula: Formula) -> Formula:
+    """Broadcasts the operands for `formula`, and converts its result to the attribute `dtype`."""
+
+    def function(*operands: jax.Array, dtype: np.dtype, **attributes: Hashable) -> jax.Array:
+        shape = lax.broadcast_shapes(*(x.shape for x in operands))
+        return formula(*(jnp.broadcast_to(x, shape) for x in operands), **attributes).astype(dtype)
+
+    return function
 
 
-def _cpu_map_kernel(row: Row) -> Backend:
-    def plan(device: Any, x: Any, *, dtype: np.dtype, **knobs: Any) -> Any:
-        return map_tiling.cpu_map(x.size, x.dtype, **knobs)
-
-    def run(tiling: Any, x: jax.Array, *, dtype: np.dtype) -> jax.Array:
-        return cpu_map.map_tiles(_tile_function(row, dtype, {}), dtype, tiling, x).reshape(x.shape)
-
-    return Backend(plan, run, map_tiling.CPU_SWEEP)
-
-
-def _map_kernel(
-    row: Row,
-    tiling_of: Callable[..., Any],
-    map_tiles: Callable[..., Any],
-    sweep: Any,
+def _pointwise(
+    name: str,
+    reference_formula: Formula,
+    formula: Formula,
     *,
-    has_float16: bool,
-) -> Backend:
-    def plan(device: Any, *operands: Any, dtype: np.dtype, **attributes_and_knobs: Any) -> Any:
-        knobs = {name: value for name, value in attributes_and_knobs.items() if name == "tile"}
-        return tiling_of(operands, dtype, **knobs)
+    shortcut: Shortcut | None = None,
+    xla_path: Backend | None = None,
+) -> Operator:
+    """An elementwise operator. Its attributes are the result's `dtype` and the formulas' keywords.
 
-    def run(
-        tiling: Any, *operands: Any, dtype: np.dtype, interpret: bool, **attributes: Any
-    ) -> Any:
-        stored = dtype if has_float16 or dtype != np.float16 else np.dtype(np.float32)
-        function = _tile_function(row, stored, attributes)
-        y = map_tiles(function, stored, tiling, *operands, interpret=interpret)
-        return y.astype(dtype).reshape(_shape(operands))
-
-    reason_to_avoid = (
-        "XLA fuses it with its neighbours, and the kernel has not been measured faster"
-    )
-    return Backend(plan, run, sweep, reason_to_avoid)
-
-
-def _pointwise(row: Row) -> Operator:
-    """Its attributes are the result's `dtype`, and those of the row's functions."""
-
-    def reference(*operands: jax.Array, dtype: np.dtype, **attributes: Any) -> jax.Array:
-        return row.plain(*_broadcast(operands), **attributes).astype(dtype)
-
-    def tuned(*operands: jax.Array, dtype: np.dtype, **attributes: Any) -> jax.Array:
-        assert row.tile is not None
-        return row.tile(*map(casts.widen, _broadcast(operands)), **attributes).astype(dtype)
-
+    Args:
+        formula: What the kernels compute, and XLA too unless there is an `xla_path`.
+        shortcut: A cheaper version of `formula` for the kernels.
+    """
     return Operator(
-        name=row.name,
-        result_types=lambda *operands, dtype, **_: jax.ShapeDtypeStruct(_shape(operands), dtype),
-        reference=reference,
-        xla=row.xla or Backend.untiled(tuned if row.tile else reference),
-        kernels={
-            # A CPU kernel wins only where it can branch for each tile, which XLA cannot.
-            **({"cpu": _cpu_map_kernel(row)} if row.shortcut else {}),
-            "cuda": _map_kernel(
-                row, map_tiling.gpu_map, gpu_map.map_tiles, map_tiling.GPU_SWEEP, has_float16=True
-            ),
-            "tpu": _map_kernel(
-                row, map_tiling.tpu_map, tpu_map.map_tiles, map_tiling.TPU_SWEEP, has_float16=False
-            ),
-        },
+        name=name,
+        result_types=_pointwise_type,
+        reference=_on_whole_arrays(reference_formula),
+        xla=xla_path or Backend.untiled(_on_whole_arrays(formula)),
+        kernels=kernels.pointwise(Pointwise(formula, shortcut)),
         fold_batch=_fold_batch,
+        tuning_key=TuningKey(stored_names={"in_float16": "in_half"}),
     )
 
 
-def _row_types(x: Any, *, asymmetric: bool) -> tuple[jax.ShapeDtypeStruct, ...]:
-    parameter = jax.ShapeDtypeStruct(x.shape[:-1], jnp.float32)
-    return jax.ShapeDtypeStruct(x.shape, jnp.int8), *[parameter] * (1 + asymmetric)
+def _sine(name: str, reference_formula: Formula, quarter_turns: trig.QuarterTurns) -> Operator:
+    return _pointwise(
+        name,
+        reference_formula,
+        functools.partial(trig.sine, quarter_turns=quarter_turns),
+        shortcut=trig.shortcut(quarter_turns),
+        xla_path=xla.sine(quarter_turns),
+    )
 
 
-def _plan_rows(device: Any, x: Any, **_: Any) -> str:
-    in_integers = device.platform == "cpu" and x.dtype.itemsize == 2 and is_static(x.shape[-1])
-    return "integer maxima" if in_integers else "float maxima"
+def _dynamic_quant_types(x: ArrayType, *, asymmetric: bool) -> tuple[ArrayType, ...]:
+    codes = jax.ShapeDtypeStruct(x.shape, jnp.int8)
+    per_row = jax.ShapeDtypeStruct(x.shape[:-1], jnp.float32)
+    return (codes, per_row, per_row) if asymmetric else (codes, per_row)
 
 
-def _quantise_rows(form: str, x: jax.Array, *, asymmetric: bool) -> tuple[jax.Array, ...]:
-    quantiser = DynamicQuantiser(asymmetric)
-    if form == "integer maxima":  # XLA's CPU would store 16-bit rows as float32 to reduce them
-        parameters, factors = quantiser.parameters(
-            x.dtype, *map(max_of_rows, quantiser.sort_keys(x))
-        )
-    else:
-        parameters, factors = quantiser.plain_parameters(x)
-    return quantiser.codes(x, *(factor[..., None] for factor in factors)), *parameters
-
-
-def _row_kernel(tile: Callable[..., Any], quantise_rows: Callable[..., Any], sweep: Any) -> Backend:
-    def run(tiling: Any, x: jax.Array, *, asymmetric: bool, **options: bool) -> Any:
-        codes, *parameters = quantise_rows(DynamicQuantiser(asymmetric), tiling, x, **options)
-        return codes.reshape(x.shape), *(each.reshape(x.shape[:-1]) for each in parameters)
-
-    return Backend(lambda device, x, asymmetric, **knobs: tile(x, **knobs), run, sweep)
-
-
-OPERATORS = {name: _pointwise(row) for name, row in ROWS.items() if name != "dynamic_quant"}
-OPERATORS["dynamic_quant"] = Operator(
+CAST = _pointwise("cast", reference.cast, lambda x: x)
+MULS = _pointwise("muls", reference.muls, in_32_bits(mul))
+SIN = _sine("sin", reference.sin, quarter_turns=0)
+COS = _sine("cos", reference.cos, quarter_turns=1)
+TANH = _pointwise("tanh", reference.tanh, in_32_bits(jnp.tanh))
+NEG = _pointwise("neg", reference.neg, in_32_bits(negate))
+ADD = _pointwise("add", reference.add, add)
+SUB = _pointwise("sub", reference.sub, sub)
+MUL = _pointwise("mul", reference.mul, mul)
+REALDIV = _pointwise("realdiv", reference.realdiv, in_32_bits(floats.divide))
+LESS = _pointwise("less", reference.less, exact_comparison(lt))
+GREATER = _pointwise("greater", reference.greater, exact_comparison(gt))
+EQUAL = _pointwise("equal", reference.equal, exact_comparison(eq))
+LOGICAL_NOT = _pointwise("logical_not", reference.logical_not, lambda x: x == 0)
+LOGICAL_AND = _pointwise("logical_and", reference.logical_and, lambda x, y: (x != 0) & (y != 0))
+LOGICAL_OR = _pointwise("logical_or", reference.logical_or, lambda x, y: (x | y) != 0)
+QUANT = _pointwise("quant", reference.quantise, in_32_bits(quantisers.quantise))
+QUANT_PER_CHANNEL = _pointwise(
+    "quant_per_channel", reference.quantise, in_32_bits(quantisers.quantise)
+)
+DEQUANT_PER_CHANNEL = _pointwise("dequant_per_channel", reference.dequantise, quantisers.dequantise)
+DYNAMIC_QUANT = Operator(
     name="dynamic_quant",
-    result_types=_row_types,
-    reference=ROWS["dynamic_quant"].plain,
-    xla=Backend(_plan_rows, _quantise_rows),
-    kernels={
-        "cpu": _row_kernel(row_tiling.cpu_rows, cpu_rows.quantise_rows, row_tiling.CPU_SWEEP),
-        "cuda": _row_kernel(row_tiling.gpu_rows, gpu_rows.quantise_rows, row_tiling.GPU_SWEEP),
-        "tpu": _row_kernel(row_tiling.tpu_rows, tpu_rows.quantise_rows, row_tiling.TPU_SWEEP),
-    },
+    result_types=_dynamic_quant_types,
+    reference=reference.dynamic_quant,
+    xla=xla.DYNAMIC_QUANT,
+    kernels=kernels.DYNAMIC_QUANT,
     fold_batch=_fold_batch,
 )
+
+
+def apply(
+    operator: Operator,
+    implementation: ImplementationName | None,
+    *operands: Array,
+    **attributes: Hashable,
+) -> PyTree:
+    """Runs one of these operators on checked operands: under jit, differentiably, on any mesh."""
+    return _apply(operator, Request.of(implementation), tuple(attributes.items()), *operands)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _apply(
+    operator: Operator, request: Request, attributes: _Attributes, *operands: jax.Array
+) -> PyTree:
+    # Each result is sharded as the broadcast operands are. A per-row result lacks their last axis.
+    spec = tuple(meshes.broadcast_spec(*map(meshes.spec_of, operands)))
+    result_specs = jax.tree.map(
+        lambda result: PartitionSpec(*spec[: result.ndim]),
+        operator.result_types(*operands, **dict(attributes)),
+    )
+    # JAX differentiates the reference directly, so that it stays open to every transformation.
+    function = _compute if request.implementation is REFERENCE else _compute_with_jvp
+
+    def on_mesh(*operands: jax.Array) -> PyTree:
+        return function(operator, request, attributes, *meshes.vary_together(operands))
+
+    return meshes.with_auto_axes(on_mesh, result_specs, *operands)
+
+
+def _compute(
+    operator: Operator, request: Request, attributes: _Attributes, *operands: jax.Array
+) -> PyTree:
+    return compute(operator, request, *operands, **dict(attributes))
+
+
+_compute_with_jvp = jax.custom_jvp(_compute, nondiff_argnums=(0, 1, 2))
+
+
+@functools.partial(_compute_with_jvp.defjvp, symbolic_zeros=True)
+def _jvp(
+    operator: Operator,
+    request: Request,
+    attributes: _Attributes,
+    operands: Sequence[jax.Array],
+    tangents: Sequence[jax.Array | SymbolicZero],
+) -> tuple[PyTree, PyTree]:
+    y = _compute_with_jvp(operator, request, attributes, *operands)
+    if operator in (SIN, COS):
+        # Each is the other's derivative, so the gradient runs on the same fast implementation.
+        (x,), (dx,) = operands, tangents
+        if operator is SIN:
+            return y, _compute_with_jvp(COS, request, attributes, x) * dx
+        return y, -_compute_with_jvp(SIN, request, attributes, x) * dx
+    plain = functools.partial(operator.reference, **dict(attributes))
+    return y, tangent_of(plain, operands, tangents)

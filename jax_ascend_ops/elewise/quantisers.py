@@ -1,145 +1,143 @@
-"""The quantising types: each in plain jnp, and as arithmetic on tiles for XLA and the kernels.
+"""The quantisers' formulas, for the XLA path and the kernels.
 
-h(v) rounds to float16. XLA may skip a conversion there and back, so neither form uses one. The tile
-forms round by integer steps, as Mosaic cannot convert floats to integers for a T4.
+They round with integer operations, for two reasons. XLA may remove a conversion to float16 and
+back, and Mosaic cannot compile a conversion from float to integer for a T4.
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.casts import widen
+from jax_ascend_ops.pallas.row_quantise.arithmetic import RowParameters
 
-_HALF_MAX = 65504.0
-_FLAT_ROW = 1e-12  # a row whose range is no larger gets the factor 0
-
-
-def _to_int8(v: jax.Array, lowest: int, *, ties_away: bool = False) -> jax.Array:
-    """Clamps to [lowest, 127] and rounds, with ties to even by default. NaN gives 0."""
-    v = jnp.where(
-        v > lowest, jnp.where(v < 127, v, 127), jnp.where(v <= lowest, lowest, jnp.zeros_like(v))
-    )
-    if ties_away:  # a tie ends in a zero bit, and nothing else crosses one by gaining it
-        v = floats.from_bits(floats.to_bits(v) | 1, v.dtype)
-    return floats.to_bits(v + 1.5 * 2.0 ** jnp.finfo(v.dtype).nmant).astype(jnp.int8)
-
-
-def _half_precision(v: jax.Array) -> jax.Array:
-    """h(v) of a float32 in float16's normal range. Outside it, the codes come out the same."""
-    bits = floats.to_bits(v)  # its only reader, or XLA's CPU would store a quotient in between
-    rounded = (bits + 0xFFF + ((bits >> 13) & 1)) & -0x2000
-    return floats.from_bits(jnp.where(floats.is_nan(bits, v.dtype), bits, rounded), v.dtype)
-
-
-def _half(v: jax.Array) -> jax.Array:
-    """h(v) of any float32."""
-    subnormal = lax.round(v * 2.0**24, lax.RoundingMethod.TO_NEAREST_EVEN) * 2.0**-24
-    normal = lax.reduce_precision(v, exponent_bits=5, mantissa_bits=10)
-    return jnp.where(jnp.abs(v) < 2.0**-14, subnormal, normal)
-
-
-def _unfused(v: jax.Array) -> jax.Array:
-    """Keeps a compiler from merging a product with the sum that follows, and rounding only once."""
-    bits, infinity = floats.to_bits(v), floats.bits_of(np.inf, v.dtype)
-    return floats.from_bits(jnp.where(bits == infinity, bits - 1, bits), v.dtype)
-
-
-def static_factor(scale: jax.Array, x_dtype: np.dtype, *, divides: bool) -> jax.Array:
-    """What x is multiplied by, for a scale of one element."""
-    factor = widen(scale)
-    factor = 1 / factor if divides else factor
-    return _half(factor) if x_dtype == jnp.float16 else factor
-
-
-def quantise_plainly(
-    x: jax.Array, scale: jax.Array, *offset: jax.Array, divides: bool, in_half: bool, lowest: int
-) -> jax.Array:
-    """sat(h(h(x · scale) + offset)), or with x / scale; with no h unless `in_half`."""
-    h = _half if in_half else _unfused
-    v = h(floats.divide(widen(x), scale) if divides else widen(x) * widen(scale))
-    if offset:
-        v = h(v + offset[0].astype(v.dtype))
-    return jnp.round(jnp.clip(v, lowest, 127)).astype(jnp.int8)
+_FLOAT16_MAX = 65504.0
+_MIN_ROW_RANGE = 1e-12  # A row whose range is no larger counts as constant, and its codes are 0.
 
 
 def quantise(
-    x: jax.Array, scale: jax.Array, *offset: jax.Array, divides: bool, in_half: bool, lowest: int
+    x: jax.Array,
+    scale: jax.Array,
+    offset: jax.Array | None = None,
+    *,
+    divides: bool,
+    in_float16: bool,
+    lowest: int,
 ) -> jax.Array:
-    h = _half_precision if in_half else _unfused
-    v = h(floats.divide(x, scale) if divides else x * scale)
-    if offset:
-        v = h(v + offset[0].astype(v.dtype))
-    return _to_int8(v, lowest)
+    """The int8 codes of x · scale + offset, for operands of at least 32 bits.
+
+    Args:
+        divides: Whether to use x / scale instead.
+        in_float16: Whether each step is rounded to float16.
+        lowest: The lowest code, -128 or -127.
+    """
+    rounded = _round_to_float16_precision if in_float16 else _prevent_fma
+    value = rounded(floats.divide(x, scale) if divides else x * scale)
+    if offset is not None:
+        value = rounded(value + offset.astype(value.dtype))
+    return _to_int8(value, lowest)
 
 
-def dequantise(q: jax.Array, scale: jax.Array, *offset: jax.Array, in_half: bool) -> jax.Array:
-    """(q - offset) · scale, widened. The difference and the product are exact for 16-bit scales."""
-    steps, scale = widen(q) - widen(offset[0]) if offset else widen(q), widen(scale)
+def dequantise(
+    q: jax.Array, scale: jax.Array, offset: jax.Array | None = None, *, in_float16: bool
+) -> jax.Array:
+    """(q - offset) · scale, in at least 32 bits, which is exact for a 16-bit scale.
+
+    With `in_float16`, the result saturates at the largest finite float16.
+    """
+    steps = widen(q) if offset is None else widen(q) - widen(offset)
+    scale = widen(scale)
     x = steps.astype(scale.dtype) * scale
-    return (
-        jnp.where(x > _HALF_MAX, _HALF_MAX, jnp.where(x < -_HALF_MAX, -_HALF_MAX, x))
-        if in_half
-        else x
-    )
-
-
-def _factor(steps: int, span: jax.Array) -> jax.Array:
-    """steps / span, or 0 for a flat row, whose gradient a division by 0 would make NaN."""
-    has_range = span > _FLAT_ROW
-    return jnp.where(has_range, steps / jnp.where(has_range, span, 1), 0)
+    if not in_float16:
+        return x
+    return jnp.where(x > _FLOAT16_MAX, _FLOAT16_MAX, jnp.where(x < -_FLOAT16_MAX, -_FLOAT16_MAX, x))
 
 
 @dataclasses.dataclass(frozen=True)
 class DynamicQuantiser:
-    """One scale for each row, and if `asymmetric` an offset. It is a `RowQuantising`."""
+    """The `RowQuantising` of `dynamic_quant`: a scale for each row, and an offset if `asymmetric`.
+
+    A symmetric row depends on max |x|, and an asymmetric one on max x and max -x.
+    """
 
     asymmetric: bool
 
     @property
     def parameter_count(self) -> int:
-        return 1 + self.asymmetric
-
-    def plain_parameters(self, x: jax.Array) -> tuple[Any, Any]:
-        x = x.astype(jnp.float32)
-        ends = (x.max(-1), (-x).max(-1)) if self.asymmetric else (jnp.abs(x).max(-1),)
-        has_nan = jnp.isnan((x * x).sum(-1))  # which a maximum on XLA's CPU may drop
-        return self._of_ends(*(jnp.where(has_nan, np.nan, end) for end in ends))
-
-    def plainly(self, x: jax.Array) -> tuple[jax.Array, ...]:
-        parameters, (factor, *offset) = self.plain_parameters(x)
-        v = x.astype(jnp.float32) * factor[..., None]
-        v = _unfused(v) + offset[0][..., None] if offset else v
-        return jnp.clip(lax.round(v), -128, 127).astype(jnp.int8), *parameters
+        return 2 if self.asymmetric else 1
 
     def sort_keys(self, x: jax.Array) -> tuple[jax.Array, ...]:
-        """Integers in the order of x and of -x, or of |x|. Any NaN tops one of them."""
+        """The sort keys of |x|, or of x and -x. A NaN of either sign is the maximum of one."""
         bits = widen(floats.to_bits(x))
         if not self.asymmetric:
             return (floats.magnitude(bits, x.dtype),)
-        rank = floats.sort_key(bits, x.dtype)
-        return rank, -rank
+        key = floats.sort_key(bits, x.dtype)
+        return key, -key
 
-    def parameters(self, dtype: np.dtype, *peaks: jax.Array) -> tuple[Any, Any]:
-        def value(rank: jax.Array) -> jax.Array:
-            size = floats.from_bits(jnp.abs(rank).astype(floats.bits_dtype(dtype)), dtype)
-            return jnp.where(rank < 0, size.astype(jnp.float32) * -1, size.astype(jnp.float32))
+    def parameters(self, dtype: np.dtype, *maxima: jax.Array) -> RowParameters:
+        def decode(key: jax.Array) -> jax.Array:
+            size = floats.from_bits(jnp.abs(key).astype(floats.bits_dtype(dtype)), dtype)
+            return jnp.where(key < 0, size.astype(jnp.float32) * -1, size.astype(jnp.float32))
 
-        return self._of_ends(*map(value, peaks))
+        return self.parameters_from_floats(*map(decode, maxima))
 
-    def codes(self, x: jax.Array, factor: jax.Array, *offset: jax.Array) -> jax.Array:
-        v = x.astype(jnp.float32) * factor
-        return _to_int8(_unfused(v) + offset[0] if offset else v, -128, ties_away=True)
+    def parameters_from_floats(
+        self, high: jax.Array, minus_low: jax.Array | None = None
+    ) -> RowParameters:
+        """`parameters`, given max |x|, or max x and max -x, as float32."""
+        if minus_low is None:
+            return RowParameters([high * (1 / 127)], [_steps_per_unit(127, high)])
+        span = high + minus_low
+        factor = _steps_per_unit(255, span)
+        offset = (minus_low - high) * factor / 2
+        scale = floats.divide(span, jnp.full_like(span, 255))
+        return RowParameters([scale, offset], [factor, offset])
 
-    def _of_ends(self, high: jax.Array, *minus_low: jax.Array) -> tuple[Any, Any]:
-        """From max |x|, or from max x and max -x: each row's results, and `codes`' factors."""
-        if not minus_low:
-            return (high * (1 / 127),), (_factor(127, high),)
-        span = high + minus_low[0]
-        factor = _factor(255, span)
-        offset = (minus_low[0] - high) * factor / 2
-        return (floats.divide(span, jnp.full_like(span, 255)), offset), (factor, offset)
+    def codes(self, x: jax.Array, factor: jax.Array, offset: jax.Array | None = None) -> jax.Array:
+        value = x.astype(jnp.float32) * factor
+        if offset is not None:
+            value = _prevent_fma(value) + offset
+        return _to_int8(value, -128, ties_away=True)
+
+
+def _steps_per_unit(steps: int, span: jax.Array) -> jax.Array:
+    """steps / span, or 0 for a constant row. It never divides by 0."""
+    has_range = span > _MIN_ROW_RANGE
+    return jnp.where(has_range, steps / jnp.where(has_range, span, 1), 0)
+
+
+def _to_int8(x: jax.Array, lowest: int, *, ties_away: bool = False) -> jax.Array:
+    """Clamps to [lowest, 127] and rounds, by default with ties to even. NaN gives 0."""
+    x = jnp.where(
+        x > lowest, jnp.where(x < 127, x, 127), jnp.where(x <= lowest, lowest, jnp.zeros_like(x))
+    )
+    if ties_away:
+        # Set the lowest mantissa bit, so that exact ties round away from zero. That bit is 0 in
+        # every tie, so no other value becomes a tie or crosses one.
+        x = floats.from_bits(floats.to_bits(x) | 1, x.dtype)
+    # The sum has a spacing of 1, so the addition rounds x and leaves the integer in the low bits.
+    return floats.to_bits(x + 1.5 * 2.0 ** jnp.finfo(x.dtype).nmant).astype(jnp.int8)
+
+
+def _round_to_float16_precision(x: jax.Array) -> jax.Array:
+    """Rounds float32 to a 10-bit mantissa, with ties to even.
+
+    That equals rounding to float16 within its normal range. Outside it, the codes are the same.
+    """
+    # x is read only once. On a CPU, XLA would store a quotient that had two readers in memory.
+    bits = floats.to_bits(x)
+    rounded = (bits + 0xFFF + ((bits >> 13) & 1)) & -0x2000
+    return floats.from_bits(jnp.where(floats.is_nan(bits, x.dtype), bits, rounded), x.dtype)
+
+
+def _prevent_fma(product: jax.Array) -> jax.Array:
+    """Stops a compiler from fusing `product` with the next sum, which would round only once.
+
+    It replaces +inf with the largest finite value. That changes no code, and cannot be optimised
+    away.
+    """
+    bits, infinity = floats.to_bits(product), floats.bits_of(np.inf, product.dtype)
+    return floats.from_bits(jnp.where(bits == infinity, bits - 1, bits), product.dtype)

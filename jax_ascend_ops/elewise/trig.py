@@ -1,12 +1,17 @@
-"""Sine and cosine from operations that vectorise, for XLA's CPU and for the kernels' tiles.
+"""Sine and cosine in float32, from operations that vectorise, for the XLA path and the kernels.
 
-With t = 0 for sine and 1 for cosine, |x| + t·π/2 = k·π + r, where |r| is about π/2 at most. The
-result is then (-1)^k·sin r, from one polynomial. Nothing relies on fused multiply-adds.
+Cosine is the sine of an angle one quarter turn further on. With t quarter turns, range reduction
+finds an integer k and a remainder r, with |r| at most about π/2, such that
+
+    |x| + t·π/2 = k·π + r.
+
+Then sin(|x| + t·π/2) = (-1)^k · sin r, and one polynomial gives sin r. The error bound holds with
+or without fused multiply-adds.
 """
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +19,15 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.core import floats
-from jax_ascend_ops.core.device import Device
-from jax_ascend_ops.core.inputs import is_static
-from jax_ascend_ops.core.operator import Backend
-from jax_ascend_ops.core.reductions import any_by_rows
 from jax_ascend_ops.pallas.map.arithmetic import Shortcut
 
-# π/2 to 68 bits, enough for the worst cancellation below HUGE. All parts but the last have 7
-# bits, so that their products with a count of up to 2^17 are exact.
+QuarterTurns: TypeAlias = Literal[0, 1]  # 0 for sine, 1 for cosine
+
+# From here on, an angle needs the slow reduction. It is just under 2^17 · π/2.
+HUGE = 200_000.0
+
+# π/2 to 68 bits, which is enough for the worst cancellation below HUGE. Every part but the last
+# has 7 bits, so its product with a count of up to 2^17 is exact.
 _HALF_PI_PARTS = tuple(
     float.fromhex(part)
     for part in (
@@ -33,15 +39,8 @@ _HALF_PI_PARTS = tuple(
         "-0x1.73dcb4p-43",
     )
 )
-HUGE = 200_000.0  # just under 2^17·π/2
-_HUGE_BITS = floats.bits_of(HUGE, np.float32)
-_TINY_BITS = floats.bits_of(2.0**-12, np.float32)  # below this, sin x rounds to x, and cos x to 1
-_INF_BITS = floats.bits_of(np.inf, np.float32)
-_ONE_BITS = floats.bits_of(1.0, np.float32)
-_SIGN_BIT = -(2**31)
-_DIRECT_SEARCH_ELEMENTS = 2**16
 
-# The binary fraction of 2/π, after one word of zeros.
+# The binary fraction of 2/π in 32-bit words, after one word of zeros.
 _TWO_OVER_PI_WORDS = (
     np.array(
         [0, 0xA2F9836E, 0x4E441529, 0xFC2757D1, 0xF534DDC0, 0xDB629599, 0x3C439041, 0xFE5163AB],
@@ -51,126 +50,114 @@ _TWO_OVER_PI_WORDS = (
     .tolist()
 )
 
-# A minimax fit of (sin r - r) / r³ in r², for |r| <= π/2 + 0.03: the margin covers a k that is off
-# by one.
-_SINE_TERMS = (-0.16666658, 0.00833303, -0.00019806842, 2.5994661e-06)
+# A minimax fit of (sin r - r) / r³ as a polynomial in r², for |r| <= π/2 + 0.03. The margin allows
+# for a k that rounding has put off by one.
+_SINE_COEFFICIENTS = (-0.16666658, 0.00833303, -0.00019806842, 2.5994661e-06)
 
-_Function = Callable[[jax.Array], jax.Array]
-Reduced = tuple[jax.Array, jax.Array]  # r, and an integer whose lowest bit is k's
+_HUGE_BITS = floats.bits_of(HUGE, np.float32)
+_TINY_BITS = floats.bits_of(2.0**-12, np.float32)  # Below this, sin x rounds to x and cos x to 1.
+_INF_BITS = floats.bits_of(np.inf, np.float32)
+_ONE_BITS = floats.bits_of(1.0, np.float32)
+_SIGN_BIT = -(2**31)
 
 
-def sine(quarter_turns: int) -> tuple[_Function, Shortcut]:
-    """sin(x + quarter_turns·π/2), for `quarter_turns` 0 or 1, computed in float32."""
-    shortcut = Shortcut(
+class _Reduced(NamedTuple):
+    r: jax.Array
+    half_turns: jax.Array  # Only the lowest bit counts, which is that of k.
+
+
+def sine(x: jax.Array, quarter_turns: QuarterTurns) -> jax.Array:
+    """sin(x + quarter_turns · π/2) for any x. Every element pays for both reductions."""
+    return _sine(x, quarter_turns, _reduce_any)
+
+
+def shortcut(quarter_turns: QuarterTurns) -> Shortcut:
+    """`sine` with only the fast reduction. It is wrong from HUGE on, and for ±inf and NaN."""
+    return Shortcut(
         function=lambda x: _sine(x, quarter_turns, _reduce_moderate),
-        needs_general=lambda x: _size_bits(x) >= _HUGE_BITS,
+        needs_general=lambda x: _magnitude_bits(x) >= _HUGE_BITS,
     )
-    return lambda x: _sine(x, quarter_turns, _reduce_any), shortcut
 
 
-def xla_path(native: _Function, general: _Function, shortcut: Shortcut, *, is_odd: bool) -> Backend:
-    def plan(device: Device, x: Any, **_: Any) -> str:
-        if x.dtype == jnp.float64 or device.platform not in ("cpu", "tpu"):
-            return "native"  # a GPU's own function is accurate, and fuses
-        if device.platform == "tpu":
-            return "branch-free polynomial"
-        if jax.__version_info__ >= (0, 12, 1) and not device.exported:
-            return "native, tiny values kept" if is_odd else "native"  # which now vectorises
-        # The faster search flattens x, which would move a split array between devices.
-        return "polynomial" + ", plain search" * (device.partitioned or not is_static(*x.shape))
-
-    def run(form: str, x: jax.Array, *, dtype: np.dtype) -> jax.Array:
-        if form.startswith("polynomial"):
-            unusual = _any_unusual(shortcut, x, flatten="plain search" not in form)
-            return lax.cond(unusual, general, shortcut.function, x)
-        if form == "native, tiny values kept":  # XLA would flush subnormals
-            bits = floats.to_bits(x), floats.to_bits(native(x).astype(dtype))
-            return floats.from_bits(jnp.where(_size_bits(x) < _TINY_BITS, *bits), dtype)
-        return native(x).astype(dtype) if form == "native" else general(x)
-
-    return Backend(plan, run)
+def is_tiny(x: jax.Array) -> jax.Array:
+    """Whether sin x rounds to x in float32."""
+    return _magnitude_bits(x) < _TINY_BITS
 
 
-def _any_unusual(shortcut: Shortcut, x: jax.Array, *, flatten: bool) -> jax.Array:
-    """Whether any element needs the long reduction, on a CPU."""
-
-    def search() -> jax.Array:
-        if not flatten:
-            return shortcut.needs_general(x).any()
-        flat = x.reshape(-1)
-        return any_by_rows(lambda start, stop: shortcut.needs_general(flat[start:stop]), x.size)
-
-    if x.dtype != jnp.float32 or (is_static(x.size) and x.size <= _DIRECT_SEARCH_ELEMENTS):
-        return search()
-    # The sum of squares costs half as much as the search, and clears most arrays by itself.
-    cleared = jnp.tensordot(x, x, x.ndim) < (HUGE / 2) ** 2
-    return lax.cond(cleared, lambda: jnp.bool_(False), search)
-
-
-def _size_bits(x: jax.Array) -> jax.Array:
+def _magnitude_bits(x: jax.Array) -> jax.Array:
     return floats.magnitude(floats.to_bits(x.astype(jnp.float32)), jnp.float32)
 
 
-def _sine(x: jax.Array, turns: int, reduce: Callable[[jax.Array, int], Reduced]) -> jax.Array:
-    size_bits = _size_bits(x)
-    r, half_turns = reduce(size_bits, turns)
+def _sine(
+    x: jax.Array, quarter_turns: QuarterTurns, reduce: Callable[[jax.Array, int], _Reduced]
+) -> jax.Array:
+    magnitude = _magnitude_bits(x)
+    r, half_turns = reduce(magnitude, quarter_turns)
     z = r * r
-    a, b, c, d = _SINE_TERMS
+    a, b, c, d = _SINE_COEFFICIENTS
     value = r + r * z * (a + z * (b + z * (c + z * d)))
-    # Each of these is one instruction on a CPU, where a clip must also look after NaN.
+    # On a CPU each `where` is one instruction. `clip` takes more, because of how it treats NaN.
     value = jnp.where(value > 1, 1, value)
     value = jnp.where(value < -1, -1, value)
     bits = floats.to_bits(value) ^ (half_turns << 31)
-    bits = jnp.where(size_bits < _TINY_BITS, _ONE_BITS if turns else size_bits, bits)
-    if turns == 0:
+    bits = jnp.where(magnitude < _TINY_BITS, _ONE_BITS if quarter_turns else magnitude, bits)
+    if quarter_turns == 0:  # Sine is odd, and cosine is even.
         bits ^= floats.to_bits(x.astype(jnp.float32)) & _SIGN_BIT
     return floats.from_bits(bits, jnp.float32).astype(x.dtype)
 
 
-def _reduce_moderate(size_bits: jax.Array, turns: int) -> Reduced:
-    """Cody and Waite's reduction."""
-    r = floats.from_bits(size_bits, jnp.float32)
+def _reduce_moderate(magnitude: jax.Array, quarter_turns: int) -> _Reduced:
+    """Cody and Waite's reduction: subtracts the multiple of π one exact part at a time."""
+    r = floats.from_bits(magnitude, jnp.float32)
     # Adding 2^23 rounds to an integer, and leaves it in the low bits.
-    half_turns = floats.to_bits((r + np.pi / 2 if turns else r) * (1 / np.pi) + 2.0**23)
-    count = (half_turns & (2**23 - 1)).astype(jnp.float32) - turns / 2
+    half_turns = floats.to_bits((r + np.pi / 2 if quarter_turns else r) * (1 / np.pi) + 2.0**23)
+    multiple = (half_turns & (2**23 - 1)).astype(jnp.float32) - quarter_turns / 2
     for part in _HALF_PI_PARTS:
-        r -= count * (2 * part)
-    return r, half_turns
+        r -= multiple * (2 * part)
+    return _Reduced(r, half_turns)
 
 
-def _reduce_any(size_bits: jax.Array, turns: int) -> Reduced:
-    """Chooses by element, so that no result depends on its neighbours."""
-    huge = size_bits >= _HUGE_BITS
-    r, half_turns = _reduce_moderate(size_bits, turns)
-    huge_r, huge_half_turns = _reduce_huge(size_bits, turns)
-    huge_r = jnp.where(size_bits < _INF_BITS, huge_r, np.nan)
-    return jnp.where(huge, huge_r, r), jnp.where(huge, huge_half_turns, half_turns)
+def _reduce_any(magnitude: jax.Array, quarter_turns: int) -> _Reduced:
+    """Picks the reduction for each element, so that no result depends on its neighbours."""
+    is_huge = magnitude >= _HUGE_BITS
+    moderate = _reduce_moderate(magnitude, quarter_turns)
+    huge = _reduce_huge(magnitude, quarter_turns)
+    huge_r = jnp.where(magnitude < _INF_BITS, huge.r, np.nan)
+    return _Reduced(
+        jnp.where(is_huge, huge_r, moderate.r),
+        jnp.where(is_huge, huge.half_turns, moderate.half_turns),
+    )
 
 
-def _reduce_huge(size_bits: jax.Array, turns: int) -> Reduced:
-    """Payne and Hanek's reduction: |x|·2/π modulo 4, in fixed point with 62 fractional bits."""
-    mantissa = (size_bits & (2**23 - 1)) | 2**23
-    # Earlier bits of 2/π than these only add multiples of 4.
-    top, middle, bottom = _two_over_pi_from((size_bits >> 23) - 120)
+def _reduce_huge(magnitude: jax.Array, quarter_turns: int) -> _Reduced:
+    """Payne and Hanek's reduction: |x| · 2/π modulo 4, in fixed point with 62 fractional bits."""
+    mantissa = (magnitude & (2**23 - 1)) | 2**23
+    # The earlier bits of 2/π would only add multiples of 4, that is, whole turns.
+    top, middle, bottom = _two_over_pi_from((magnitude >> 23) - 120)
     product = mantissa * middle
     low = product + _multiply_high(mantissa, bottom)
-    carry = _unsigned_shift(product & ~low, 31)  # enough, as the second term has only 24 bits
-    high = mantissa * top + _multiply_high(mantissa, middle) + carry + (turns << 30)
+    # The second term has only 24 bits, so the sum carried exactly if the top bit went from 1 to 0.
+    carry = _unsigned_shift(product & ~low, 31)
+    high = mantissa * top + _multiply_high(mantissa, middle) + carry + (quarter_turns << 30)
 
     half_turns = _unsigned_shift(high + 2**30, 31)
     high -= half_turns << 31
-    negative = high >> 31  # all ones or none
-    high, low = high ^ negative, low ^ negative
-    # Three pieces that convert exactly, added from the smallest up.
+    sign_mask = high >> 31  # All ones if the remainder is negative, and otherwise 0.
+    high, low = high ^ sign_mask, low ^ sign_mask
+    # Each of these three pieces converts to float32 exactly. They are added smallest first.
     pieces = (low & (2**20 - 1), ((high & 511) << 12) | _unsigned_shift(low, 20), high >> 9)
     small, medium, large = (piece.astype(jnp.float32) for piece in pieces)
-    rest = large * 2.0**-21 + (medium * 2.0**-42 + small * 2.0**-62)
-    r = rest + rest * (np.pi / 2 - 1)
-    return floats.from_bits(floats.to_bits(r) ^ (negative & _SIGN_BIT), jnp.float32), half_turns
+    remainder = large * 2.0**-21 + (medium * 2.0**-42 + small * 2.0**-62)  # in quarter turns
+    r = remainder + remainder * (np.pi / 2 - 1)
+    signed_r = floats.from_bits(floats.to_bits(r) ^ (sign_mask & _SIGN_BIT), jnp.float32)
+    return _Reduced(signed_r, half_turns)
 
 
 def _two_over_pi_from(first_bit: jax.Array) -> list[jax.Array]:
-    """Three words of `_TWO_OVER_PI_WORDS` from a bit offset under 160, without a gather."""
+    """The 96 bits of `_TWO_OVER_PI_WORDS` from `first_bit` < 160 on, as three words.
+
+    It selects among the candidates for each word, because a gather would not vectorise.
+    """
     first_word, shift = first_bit >> 5, first_bit & 31
     words = []
     for k in range(4):
@@ -185,7 +172,7 @@ def _two_over_pi_from(first_bit: jax.Array) -> list[jax.Array]:
 
 
 def _multiply_high(a: jax.Array, b: jax.Array) -> jax.Array:
-    """The upper word of the unsigned product."""
+    """The upper 32 bits of the product of two words, taken as unsigned."""
     (a_high, a_low), (b_high, b_low) = ((_unsigned_shift(v, 16), v & 0xFFFF) for v in (a, b))
     first = a_low * b_high + _unsigned_shift(a_low * b_low, 16)
     second = a_high * b_low + (first & 0xFFFF)

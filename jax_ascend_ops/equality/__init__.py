@@ -1,1 +1,1 @@
-"""TensorEqual."""
+"""`tensor_equal`, which is CANN's TensorEqual."""

@@ -1,1 +1,1 @@
-"""Applies an elementwise function."""
+"""Kernels that apply an elementwise function, which the caller supplies."""

@@ -1,4 +1,4 @@
-"""An elementwise function of arrays that broadcast."""
+"""The elementwise kernel for GPUs. Its operands broadcast without being expanded in memory."""
 
 import math
 from typing import Any
@@ -23,34 +23,42 @@ def map_tiles(
     *operands: jax.Array,
     interpret: bool,
 ) -> jax.Array:
-    """`function` of the operands' elements, as `dtype`, in the order of `tiling.view`."""
+    """`function` of the broadcast operands, as [matrices, rows, columns] of `dtype`.
+
+    Each block computes one tile. The elements are in row-major order, so the caller can reshape.
+    """
     view, operand_views = merge_axes([operand.shape for operand in operands])
     matrices, row_tiles, column_tiles = tiling.grid
     (tile_rows, tile_columns), threads = tiling.tile, tiling.threads
 
-    def body(block: jax.Array, *refs: Any) -> None:
+    def body(block: jax.Array, *refs: jax.Ref) -> None:
+        *operand_refs, y_ref = refs
         rest, column_tile = split(block, column_tiles)
         matrix, row_tile = split(rest, row_tiles)
 
-        def map_tile(row: Any, column: Any, columns: int, vector: int) -> None:
+        def map_tile(row: jax.Array, column: jax.Array | int, columns: int, vector: int) -> None:
             if function.shortcut is not None and threads == (1, GPU_THREADS):
-                x_ref, y_ref = (ref.at[0, 0] for ref in refs)
-                _map_with_shortcut(function, x_ref, y_ref, column, columns, vector)
+                x_row, y_row = (ref.at[0, 0] for ref in refs)
+                _map_with_shortcut(function, x_row, y_row, column, columns, vector)
                 return
             layout, shape = tile_layout(threads, vector), (tile_rows, columns)
             spans, tiles = (pl.ds(row, tile_rows), pl.ds(column, columns)), []
-            for ref, own in zip(refs, operand_views, strict=False):
-                axes = tuple(a for a in (0, 1) if own[a - 2] > 1 or own[-2:] == view[-2:])
+            for ref, operand_view in zip(operand_refs, operand_views, strict=True):
+                # The axes of the tile along which this operand is not broadcast.
+                axes = tuple(
+                    a for a in (0, 1) if operand_view[a - 2] > 1 or operand_view[-2:] == view[-2:]
+                )
                 window = [spans[a] if a in axes else 0 for a in (0, 1)]
-                source = ref.at[(matrix_of(own, view[:-2], matrix), *window)]
+                source = ref.at[(matrix_of(operand_view, view[:-2], matrix), *window)]
                 tiles.append(_load(source, axes, shape, layout))
-            store_row(refs[-1].at[(matrix, *spans)], function.general(*tiles))
+            store_row(y_ref.at[(matrix, *spans)], function.general(*tiles))
 
-        def map_rows(row: Any) -> None:
+        def map_rows(row: jax.Array) -> None:
             map_tile(row, column_tile * tile_columns, tile_columns, tiling.vector)
-            if left := view[-1] % tile_columns:
-                vector = math.gcd(tiling.vector, left)
-                columns = round_up(left, threads[1] * vector)
+            if leftover := view[-1] % tile_columns:
+                # The last block also takes the leftover columns, in a tile that ends at the edge.
+                vector = math.gcd(tiling.vector, leftover)
+                columns = round_up(leftover, threads[1] * vector)
                 pl.when(column_tile == column_tiles - 1)(
                     lambda: map_tile(row, view[-1] - columns, columns, vector)
                 )
@@ -66,32 +74,45 @@ def map_tiles(
         interpret=interpret,
     )
     return kernel(
-        *(x.reshape(-1, *own[-2:]) for x, own in zip(operands, operand_views, strict=True))
+        *(
+            x.reshape(-1, *operand_view[-2:])
+            for x, operand_view in zip(operands, operand_views, strict=True)
+        )
     )
 
 
-def _load(source: Any, axes: tuple[int, ...], shape: tuple[int, int], layout: Any) -> jax.Array:
-    """A tile from a source that has only these of its axes."""
+def _load(source: jax.Ref, axes: tuple[int, ...], shape: tuple[int, int], layout: Any) -> jax.Array:
+    """Loads a tile from a `source` that has only these `axes` of it, and broadcasts the rest."""
     if len(axes) == 2:
         return plgpu.load(source, layout=layout, optimized=False)
     if not axes:
         return spread(source[...], axes, shape, layout)
-    line = plgpu.load(source, layout=layout.reduce(1 - axes[0]), optimized=False)
-    return spread(line, axes, shape, layout)
+    row_or_column = plgpu.load(source, layout=layout.reduce(1 - axes[0]), optimized=False)
+    return spread(row_or_column, axes, shape, layout)
 
 
 def _map_with_shortcut(
-    function: Pointwise, x_ref: Any, y_ref: Any, start: Any, size: int, vector: int
+    function: Pointwise,
+    x_ref: jax.Ref,
+    y_ref: jax.Ref,
+    start: jax.Array | int,
+    size: int,
+    vector: int,
 ) -> None:
-    """On flat arrays, as Mosaic cannot reduce a tile of one row to a scalar."""
+    """Applies the shortcut to one tile, and the general function too if an element needs it.
+
+    The refs are flat, because Mosaic cannot reduce a 2-D tile of one row to a scalar.
+    """
     assert function.shortcut is not None
     values = load_tile(x_ref, start, size, vector)
     y_ref[pl.ds(start, size)] = function.shortcut.function(values)
 
     @pl.when(function.shortcut.needs_general(values).astype(jnp.int32).max() > 0)
     def _() -> None:
-        # One element a thread, so that this rare path does not set the register count.
+        # Each thread takes one element at a time, so that this rare path needs few registers.
         @pl.loop(np.int32(0), np.int32(size // GPU_THREADS))
         def _(step: jax.Array) -> None:
-            at = start + step * GPU_THREADS
-            y_ref[pl.ds(at, GPU_THREADS)] = function.general(load_tile(x_ref, at, GPU_THREADS, 1))
+            first = start + step * GPU_THREADS
+            y_ref[pl.ds(first, GPU_THREADS)] = function.general(
+                load_tile(x_ref, first, GPU_THREADS, 1)
+            )

@@ -1,7 +1,6 @@
-"""An elementwise function of arrays that broadcast."""
+"""The elementwise kernel for TPUs. Its operands broadcast without being expanded in memory."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,7 @@ def map_tiles(
     *operands: jax.Array,
     interpret: bool,
 ) -> jax.Array:
-    """`function` of the operands' elements, as `dtype`, in the order of `tiling.view`.
+    """`function` of the broadcast operands, as `dtype`, in row-major order.
 
     `dtype` cannot be float16. Operands that are float16 or broadcast reach `function` in 32 bits.
     """
@@ -31,18 +30,22 @@ def map_tiles(
     batch, rank = view[: -len(block)], len(block)
 
     arrays = [
-        _loadable(x, own, view) for x, own in zip(operands, tiling.operand_views, strict=True)
+        _loadable(x, operand_view, view)
+        for x, operand_view in zip(operands, tiling.operand_views, strict=True)
     ]
-    views = [x.shape if own else () for x, own in zip(arrays, tiling.operand_views, strict=True)]
+    views = [
+        x.shape if operand_view else ()
+        for x, operand_view in zip(arrays, tiling.operand_views, strict=True)
+    ]
 
-    def body(*refs: Any) -> None:
+    def body(*refs: jax.Ref) -> None:
         *operand_refs, y_ref = refs
 
         def tiles() -> list[jax.Array]:
             shape = block if rank == 2 else (block[0] // TPU_LANES, TPU_LANES)
             return [
-                jnp.broadcast_to(load_block(ref) if own else ref[0], shape)
-                for ref, own in zip(operand_refs, views, strict=True)
+                jnp.broadcast_to(load_block(ref) if operand_view else ref[0], shape)
+                for ref, operand_view in zip(operand_refs, views, strict=True)
             ]
 
         def store(tile: jax.Array) -> None:
@@ -52,18 +55,21 @@ def map_tiles(
             store(function.general(*tiles()))
         else:
             store(function.shortcut.function(*tiles()))
-            is_unusual = function.shortcut.needs_general(*tiles()).astype(jnp.int32).max() > 0
-            pl.when(is_unusual)(lambda: store(function.general(*tiles())))
+            needs_general = function.shortcut.needs_general(*tiles()).astype(jnp.int32).max() > 0
+            pl.when(needs_general)(lambda: store(function.general(*tiles())))
 
-    def blocks_of(own: Shape) -> Any:
-        if not own:
+    def block_spec_for(operand_view: Shape) -> object:
+        if not operand_view:  # A scalar.
             return pl.BlockSpec(memory_space=pltpu.SMEM)
-        follows = [extent == full for extent, full in zip(own[-rank:], view[-rank:], strict=True)]
-        shape = [size if each else 1 for size, each in zip(block, follows, strict=True)]
+        # Along an axis where the operand is broadcast, every step reads its one element.
+        is_full = [
+            extent == full for extent, full in zip(operand_view[-rank:], view[-rank:], strict=True)
+        ]
+        shape = [size if each else 1 for size, each in zip(block, is_full, strict=True)]
 
-        def index(matrix: Any, *position: Any) -> tuple[Any, ...]:
-            along = [at if each else 0 for at, each in zip(position, follows, strict=True)]
-            return (matrix_of(own, batch, matrix), *along) if batch else tuple(along)
+        def index(matrix: jax.Array, *position: jax.Array) -> tuple[jax.Array | int, ...]:
+            along = [at if each else 0 for at, each in zip(position, is_full, strict=True)]
+            return (matrix_of(operand_view, batch, matrix), *along) if batch else tuple(along)
 
         return pl.BlockSpec((None, *shape) if batch else tuple(shape), index)
 
@@ -72,18 +78,19 @@ def map_tiles(
         body,
         jax.ShapeDtypeStruct(stacked, dtype),
         grid=(math.prod(batch), *map(ceil_div, view[-rank:], block)),
-        in_specs=list(map(blocks_of, views)),
-        out_specs=blocks_of(view),
+        in_specs=list(map(block_spec_for, views)),
+        out_specs=block_spec_for(view),
         parallel=True,
         name="map",
         interpret=interpret,
     )(*(x.reshape(-1, *x.shape[-2:]) if x.ndim > 2 else x for x in arrays))
 
 
-def _loadable(x: jax.Array, own: Shape, view: Shape) -> jax.Array:
-    if not own:
+def _loadable(x: jax.Array, operand_view: Shape, view: Shape) -> jax.Array:
+    """`x` in a shape and dtype that Mosaic can load, and broadcast to `view`."""
+    if not operand_view:
         return widened(x).reshape(1)
-    x = x.reshape(own)
-    if own[-2:] != view[-2:]:
+    x = x.reshape(operand_view)
+    if operand_view[-2:] != view[-2:]:
         return broadcastable(x, view[-1])
     return widened(x) if x.dtype == jnp.float16 else x

@@ -1,1 +1,1 @@
-"""Quantises each row by its own range."""
+"""Kernels that quantise each row by its own range, reading it from memory only once."""

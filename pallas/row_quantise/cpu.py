@@ -1,6 +1,4 @@
-"""The row quantiser on a CPU. Its second pass over a row finds it in the cache."""
-
-from typing import Any
+"""The row quantiser for CPUs. It passes over each row twice, the second time in the cache."""
 
 import jax
 import jax.numpy as jnp
@@ -15,33 +13,39 @@ from jax_ascend_ops.pallas.tiling import ceil_div
 
 
 def quantise_rows(quantising: RowQuantising, tiling: CpuRowTiling, x: jax.Array) -> list[jax.Array]:
-    """The int8 codes [rows, columns], and each float32 parameter [rows]."""
+    """Returns the int8 codes [rows, columns], and each float32 parameter [rows]."""
     columns = x.shape[-1]
     rows, tiles = x.size // columns, ceil_div(columns, tiling.tile)
 
-    def columns_of(tile: Any) -> Any:
+    def columns_of(tile: jax.Array | np.int32) -> object:
         return pl.ds(loops.tile_start(tile, tiling.tile, columns), tiling.tile)
 
-    def body(block: jax.Array, x_ref: Any, codes_ref: Any, *parameter_refs: Any) -> None:
+    def body(
+        block: jax.Array, x_ref: jax.Ref, codes_ref: jax.Ref, *parameter_refs: jax.Ref
+    ) -> None:
         @loops.each(*loops.span(block, tiling.rows_per_block, rows))
         def _(row: jax.Array) -> None:
-            def measure(tile: Any) -> tuple[jax.Array, ...]:
+            def keys_of(tile: jax.Array | np.int32) -> tuple[jax.Array, ...]:
                 return quantising.sort_keys(x_ref[row, columns_of(tile)])
 
-            def raise_peaks(tile: jax.Array, peaks: Any) -> Any:
-                return jax.tree.map(jnp.maximum, peaks, measure(tile))
+            def update_maxima(
+                tile: jax.Array, maxima: tuple[jax.Array, ...]
+            ) -> tuple[jax.Array, ...]:
+                return jax.tree.map(jnp.maximum, maxima, keys_of(tile))
 
-            peaks = loops.fold(1, tiles, raise_peaks, measure(np.int32(0)))
-            parameters, factors = quantising.parameters(x.dtype, *(each.max() for each in peaks))
+            maxima = loops.fold(1, tiles, update_maxima, keys_of(np.int32(0)))
+            parameters, coefficients = quantising.parameters(
+                x.dtype, *(each.max() for each in maxima)
+            )
             for ref, parameter in zip(parameter_refs, parameters, strict=True):
                 ref[row] = parameter
 
             @loops.each(0, tiles)
             def _(tile: jax.Array) -> None:
-                # This pass waits for arithmetic, so the next row is fetched meanwhile.
+                # Arithmetic limits this pass, so there is time to fetch the next row.
                 primitives.prefetch(x_ref.at[loops.clamp(row + 1, rows), columns_of(tile)])
-                at = (row, columns_of(tile))
-                codes_ref[at] = quantising.codes(x_ref[at], *factors)
+                window = (row, columns_of(tile))
+                codes_ref[window] = quantising.codes(x_ref[window], *coefficients)
 
     parameters = [jax.ShapeDtypeStruct((rows,), jnp.float32)] * quantising.parameter_count
     return launch(

@@ -1,8 +1,7 @@
-"""Quantises each row by its own range, reading it once."""
+"""The row quantiser for GPUs. A block holds whole rows in its registers."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,30 +16,36 @@ from jax_ascend_ops.pallas.row_quantise.arithmetic import RowQuantising
 def quantise_rows(
     quantising: RowQuantising, tiling: GpuTileTiling, x: jax.Array, *, interpret: bool
 ) -> Sequence[jax.Array]:
-    """The int8 codes [rows, columns], and each float32 parameter [rows]."""
-    (rows, columns), (tile_rows, whole) = tiling.view, tiling.tile
+    """Returns the int8 codes [rows, columns], and each float32 parameter [rows]."""
+    (rows, columns), (tile_rows, tile_columns) = tiling.view, tiling.tile
     layout, step = tile_layout(tiling.threads, tiling.vector), tiling.threads[1] * tiling.vector
-    pieces = [pl.ds(0, whole)] + [pl.ds(columns - step, step)] * (whole < columns)
+    # Columns that do not fill a step are covered by a second piece, which ends at the row's end.
+    pieces = [pl.ds(0, tile_columns)] + [pl.ds(columns - step, step)] * (tile_columns < columns)
 
     def row_maxima(tile: jax.Array) -> jax.Array:
         return plgpu.layout_cast(tile.max(1), layout.reduce(1))
 
-    def body(block: jax.Array, x_ref: Any, codes_ref: Any, *parameter_refs: Any) -> None:
-        def quantise(first: Any) -> None:
-            span = pl.ds(first, tile_rows)
+    def body(
+        block: jax.Array, x_ref: jax.Ref, codes_ref: jax.Ref, *parameter_refs: jax.Ref
+    ) -> None:
+        def quantise(first_row: jax.Array) -> None:
+            span = pl.ds(first_row, tile_rows)
             tiles = [
-                plgpu.load(x_ref.at[span, at], layout=layout, optimized=False) for at in pieces
+                plgpu.load(x_ref.at[span, piece], layout=layout, optimized=False)
+                for piece in pieces
             ]
-            peaks = [
-                functools.reduce(jnp.maximum, map(row_maxima, measured))
-                for measured in zip(*map(quantising.sort_keys, tiles), strict=True)
+            maxima = [
+                functools.reduce(jnp.maximum, map(row_maxima, keys))
+                for keys in zip(*map(quantising.sort_keys, tiles), strict=True)
             ]
-            parameters, factors = quantising.parameters(x.dtype, *peaks)
+            parameters, coefficients = quantising.parameters(x.dtype, *maxima)
             for ref, parameter in zip(parameter_refs, parameters, strict=True):
                 store_row(ref.at[span], parameter)
-            for at, tile in zip(pieces, tiles, strict=True):
-                wide = [spread(factor, (0,), (tile_rows, at.size), layout) for factor in factors]
-                store_row(codes_ref.at[span, at], quantising.codes(tile, *wide))
+            for piece, tile in zip(pieces, tiles, strict=True):
+                per_element = [
+                    spread(each, (0,), (tile_rows, piece.size), layout) for each in coefficients
+                ]
+                store_row(codes_ref.at[span, piece], quantising.codes(tile, *per_element))
 
         for_row_tiles(tiling, block, quantise)
 

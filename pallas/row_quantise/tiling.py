@@ -1,8 +1,7 @@
-"""The tiling of the row quantiser's CPU kernel."""
+"""The tilings of the row quantiser's kernels."""
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import numpy as np
@@ -29,14 +28,14 @@ from jax_ascend_ops.pallas.tiling import (
     round_up,
 )
 
-_GPU_WIDEST_ROW = 2**14
-_TPU_WIDEST_ROW = 2**16
+_GPU_MAX_WIDTH = 2**14
+_TPU_MAX_WIDTH = 2**16
 
 GPU_SWEEP = ({"tile": 1024}, {"tile": 4096}, {"tile": 8192})
 TPU_SWEEP = ({"tile": 2**16}, {"tile": 2**19})
 CPU_SWEEP = ({"tile": 16}, {"tile": 64}, {"rows_per_block": 64})
 
-_ELEMENT_COST = 6  # in bytes streamed
+_ELEMENT_COST = 6  # Quantising one element takes as long as streaming this many bytes.
 _BLOCK_ELEMENTS = 2**16
 
 
@@ -67,15 +66,21 @@ def cpu_rows(
     )
 
 
-def gpu_rows(x: Any, *, tile: int = 2048) -> GpuTileTiling:
-    """Whole rows in registers. One of up to 1024 stays in a warp, and needs no barrier."""
+def gpu_rows(x: jax.ShapeDtypeStruct, *, tile: int = 2048) -> GpuTileTiling:
+    """Tiles of whole rows, with about `tile` elements.
+
+    A row of up to 1024 elements stays within one warp, so its reduction needs no barrier.
+    """
     require_32_bit(x.dtype)
     require_elements(x.size, "elements")
     view = x.size // x.shape[-1], x.shape[-1]
-    if view[1] > _GPU_WIDEST_ROW:
-        raise Declined(f"a row must fit in registers, {_GPU_WIDEST_ROW} at most; it has {view[1]}")
+    if view[1] > _GPU_MAX_WIDTH:
+        raise Declined(
+            f"a row must fit in registers, so its width must be at most {_GPU_MAX_WIDTH}; "
+            f"got {view[1]}"
+        )
     if view[1] == 1:
-        raise Declined("Mosaic GPU cannot reduce rows of one element")
+        raise Declined("Mosaic GPU can only reduce rows of at least 2 elements; got 1")
     vector = math.gcd(GPU_VECTOR_BYTES // x.dtype.itemsize, view[1])
     threads = thread_grid(view, vector, 32 if view[1] <= 1024 else GPU_THREADS)
     columns = view[1] - view[1] % (threads[1] * vector)
@@ -83,20 +88,21 @@ def gpu_rows(x: Any, *, tile: int = 2048) -> GpuTileTiling:
     return GpuTileTiling(view=view, tile=(rows, columns), threads=threads, vector=vector)
 
 
-def tpu_rows(x: Any, *, tile: int = 2**18) -> TpuTileTiling:
+def tpu_rows(x: jax.ShapeDtypeStruct, *, tile: int = 2**18) -> TpuTileTiling:
     """Blocks of whole rows, with about `tile` elements."""
     require_32_bit(x.dtype)
     require_elements(x.size, "elements")
     rows, columns = view = x.size // x.shape[-1], x.shape[-1]
-    if columns > _TPU_WIDEST_ROW:
+    if columns > _TPU_MAX_WIDTH:
         raise Declined(
-            f"32 rows must fit in VMEM, each {_TPU_WIDEST_ROW} at most; it has {columns}"
+            f"32 rows must fit in VMEM, so the width must be at most {_TPU_MAX_WIDTH}; "
+            f"got {columns}"
         )
     copies = None
     if x.dtype == np.float16:
-        copies = "Mosaic TPU has no float16, so XLA converts it outside the kernel"
+        copies = "Mosaic TPU does not support float16, so XLA would convert it outside the kernel"
     elif columns % TPU_LANES or x.shape[-2] % 32:
-        copies = "XLA may copy the arrays, as they are no whole tiles of 32 x 128"
+        copies = f"XLA may copy arrays that are not whole tiles of 32 x 128; got shape {x.shape}"
     block_rows = min(rows, round_up(ceil_div(tile, round_up(columns, TPU_LANES)), 32))
     return TpuTileTiling(
         view=view, block=(block_rows, columns), operand_views=(view,), copies=copies

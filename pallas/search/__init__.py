@@ -1,1 +1,4 @@
-"""Whether a predicate holds for any pair of elements, with early exit."""
+"""Kernels that test whether a predicate holds for any pair of corresponding elements.
+
+A pair for which it holds is a *hit*. Each kernel stops early after finding one.
+"""

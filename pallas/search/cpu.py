@@ -1,7 +1,6 @@
-"""The search on a CPU. A hit ends its own block and cancels all that have not begun."""
+"""The search kernel for CPUs. A hit ends its own block and cancels those not yet started."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,17 +21,18 @@ def no_pair(
 ) -> jax.Array:
     """`not predicate(x, y).any()`, for an elementwise predicate and arrays of one shape."""
 
-    def clear(block: jax.Array, x_ref: Any, y_ref: Any, none_ref: Any) -> None:
-        none_ref[...] = jnp.bool_(True)
+    def initialise(block: jax.Array, x_ref: jax.Ref, y_ref: jax.Ref, no_hit_ref: jax.Ref) -> None:
+        no_hit_ref[...] = jnp.bool_(True)
 
-    def search(block: jax.Array, x_ref: Any, y_ref: Any, none_ref: Any) -> None:
+    def search(block: jax.Array, x_ref: jax.Ref, y_ref: jax.Ref, no_hit_ref: jax.Ref) -> None:
         start, stop = loops.span(block, tiling.block, x.size)
 
         def test_tile(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            # The array's last tile ends at its end, and so overlaps the one before.
-            first = jnp.minimum(state[0], x.size - tiling.tile)
-            at = pl.ds(first, tiling.tile)
-            return first + tiling.tile, predicate(x_ref[at], y_ref[at]).any()
+            position, _ = state
+            # The last tile ends at the array's end, so it may overlap the one before.
+            first = jnp.minimum(position, x.size - tiling.tile)
+            window = pl.ds(first, tiling.tile)
+            return first + tiling.tile, predicate(x_ref[window], y_ref[window]).any()
 
         is_hit = lax.while_loop(
             lambda state: (state[0] < stop) & ~state[1], test_tile, (start, jnp.bool_(False))
@@ -40,11 +40,11 @@ def no_pair(
 
         @pl.when(is_hit)
         def _() -> None:
-            none_ref[...] = jnp.bool_(False)  # several threads may store this same value
+            no_hit_ref[...] = jnp.bool_(False)  # Several threads may store this same value.
             primitives.skip_remaining_blocks()
 
     return launch(
-        [Stage(clear, range(1)), Stage(search, range(ceil_div(x.size, tiling.block)))],
+        [Stage(initialise, range(1)), Stage(search, range(ceil_div(x.size, tiling.block)))],
         name="search",
         threads=tiling.threads,
         inputs=[View.flat(x), View.flat(y)],

@@ -1,7 +1,6 @@
-"""Whether a predicate holds for any pair of elements, with early exit."""
+"""The search kernel for GPUs."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +8,12 @@ from jax import lax
 
 from jax_ascend_ops.pallas.backends.gpu.launch import launch
 from jax_ascend_ops.pallas.backends.gpu.layouts import flat_for_threads, load_tile
-from jax_ascend_ops.pallas.search.tiling import GpuStreamTiling
+from jax_ascend_ops.pallas.search.tiling import GpuSearchTiling
 
 
 def any_pair(
     predicate: Callable[[jax.Array, jax.Array], jax.Array],
-    tiling: GpuStreamTiling,
+    tiling: GpuSearchTiling,
     x: jax.Array,
     y: jax.Array,
     *,
@@ -22,17 +21,18 @@ def any_pair(
 ) -> jax.Array:
     """`predicate(x, y).any()`, for an elementwise predicate that is false for two zeros.
 
-    A block stops at its first hit. Blocks cannot tell one another without a race, so each begins
-    with the array's first tile, which stays in the L2: a hit there stops them all.
+    A block stops at its first hit, but cannot tell the others without a data race. So every block
+    begins with the first tile, which stays in the L2 cache, and a hit there stops them all.
     """
     x, y = flat_for_threads(x), flat_for_threads(y)
     tile, tiles = tiling.tile, x.size // tiling.tile
 
-    def body(block: jax.Array, x_ref: Any, y_ref: Any, hits_ref: Any) -> None:
-        def hit(start: Any, vector: int = tiling.vector) -> jax.Array:
+    def body(block: jax.Array, x_ref: jax.Ref, y_ref: jax.Ref, hits_ref: jax.Ref) -> None:
+        def hit(start: jax.Array | int, vector: int = tiling.vector) -> jax.Array:
             pair = (load_tile(ref, start, tile, vector) for ref in (x_ref, y_ref))
             return predicate(*pair).astype(jnp.int32).max()
 
+        # The state is the next tile's index, and whether this block has had a hit.
         _, found = lax.while_loop(
             lambda state: (state[0] < tiles) & (state[1] == 0),
             lambda state: (state[0] + tiling.blocks, hit(state[0] * tile)),

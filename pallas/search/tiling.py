@@ -1,4 +1,4 @@
-"""The tiling of the search's CPU kernel."""
+"""The tilings of the search kernels for CPUs and GPUs. The TPU's is a `TpuStreamTiling`."""
 
 import dataclasses
 
@@ -14,12 +14,13 @@ from jax_ascend_ops.pallas.tiling import (
     require_elements,
 )
 
-GPU_SEARCH_SWEEP = ({"tile": 1024}, {"tile": 4096}, {"tile": 8192}, {"max_blocks": 2048})
+GPU_SWEEP = ({"tile": 1024}, {"tile": 4096}, {"tile": 8192}, {"max_blocks": 2048})
 
 CPU_SWEEP = ({"tile": 16}, {"tile": 128}, {"block": 2**14}, {"block": 2**18})
 
 _TILE = 32
-_BLOCK_BYTES = 2**18  # at the most, as a block that has begun is not stopped by another's hit
+# A block that has started runs on after another block's hit, so blocks are kept small.
+_MAX_BLOCK_BYTES = 2**18
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -43,20 +44,20 @@ def cpu_search(
     return CpuSearchTiling(
         threads=threads or threads_for(cost),
         slower=if_tiny(size),
-        block=block or min(ceil_div(size, blocks_for(cost)), _BLOCK_BYTES // dtype.itemsize),
+        block=block or min(ceil_div(size, blocks_for(cost)), _MAX_BLOCK_BYTES // dtype.itemsize),
         tile=power_of_two_within(min(tile or _TILE, size)),
     )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class GpuStreamTiling(Tiling):
-    """A flat array in tiles, dealt to the blocks in turn.
+class GpuSearchTiling(Tiling):
+    """The flat arrays in tiles, which are assigned to the blocks round-robin.
 
     Attributes:
         tile: Elements that a block holds at once.
         vector: Elements in one load of one thread.
         blocks: Blocks launched.
-        loops: The most whole tiles that any block takes.
+        tiles_per_block: The most whole tiles that any block is assigned.
         tail: Elements after the last whole tile. They are covered by one more tile that ends at the
             array's end and so overlaps its neighbour, since Mosaic GPU has no masked loads.
     """
@@ -64,16 +65,16 @@ class GpuStreamTiling(Tiling):
     tile: int
     vector: int
     blocks: int
-    loops: int
+    tiles_per_block: int
     tail: int
 
 
 def gpu_search(
     size: int, dtype: np.dtype, *, tile: int = 2048, max_blocks: int = 1024
-) -> GpuStreamTiling:
-    """Few enough blocks to be resident together, so that all of them stop early together.
+) -> GpuSearchTiling:
+    """Uses few enough blocks that all are resident at once, and so all can stop early at once.
 
-    Fewer elements than one for each thread must be padded by the caller.
+    The kernel pads an array that has fewer elements than a block has threads.
     """
     require_32_bit(dtype)
     require_elements(size, "elements")
@@ -81,11 +82,11 @@ def gpu_search(
     while tile > size:
         tile //= 2
     blocks = min(size // tile, max_blocks)
-    return GpuStreamTiling(
+    return GpuSearchTiling(
         tile=tile,
         vector=min(GPU_VECTOR_BYTES // dtype.itemsize, tile // GPU_THREADS),
         blocks=blocks,
-        loops=ceil_div(size // tile, blocks),
+        tiles_per_block=ceil_div(size // tile, blocks),
         tail=size % tile,
-        copies="bool operands are copied to bytes first" if dtype == np.bool_ else None,
+        copies="XLA would first copy the bool operands to bytes" if dtype == np.bool_ else None,
     )

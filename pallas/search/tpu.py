@@ -1,8 +1,7 @@
-"""Whether a predicate holds for any pair of elements, with early exit."""
+"""The search kernel for TPUs."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jax_ascend_ops.pallas.backends.tpu.tiling import TPU_LANES, TpuStreamTiling
 from jax_ascend_ops.pallas.compat import pl, pltpu
 from jax_ascend_ops.pallas.tiling import growing_spans
 
-_GROWTH = 8
+_GROWTH = 8  # Each launch ends this many times as far into the array as the one before.
 
 
 def any_pair(
@@ -32,7 +31,7 @@ def any_pair(
     """
     x, y = x.reshape(tiling.view), y.reshape(tiling.view)
 
-    def body(first: int, x_ref: Any, y_ref: Any, hit_ref: Any) -> None:
+    def body(first: int, x_ref: jax.Ref, y_ref: jax.Ref, hit_ref: jax.Ref) -> None:
         steps = [pl.program_id(axis) for axis in range(len(tiling.grid))]
 
         @pl.when(sum(steps) == 0)
@@ -63,11 +62,15 @@ def any_pair(
     return found
 
 
-def _inside_view(hits: jax.Array, tiling: TpuStreamTiling, block_index: list[Any]) -> jax.Array:
-    """Clears the hits beyond the array's end, where a block holds whatever was in VMEM."""
+def _inside_view(
+    hits: jax.Array, tiling: TpuStreamTiling, block_index: list[jax.Array]
+) -> jax.Array:
+    """Clears false hits past the array's end, where a block holds stale contents of VMEM."""
     row, column = (lax.broadcasted_iota(jnp.int32, hits.shape, axis) for axis in (0, 1))
-    within = [row * TPU_LANES + column] if len(tiling.view) == 1 else [row, column]
-    for at, index, extent, step in zip(within, block_index, tiling.view, tiling.block, strict=True):
+    positions = [row * TPU_LANES + column] if len(tiling.view) == 1 else [row, column]
+    for position, index, extent, step in zip(
+        positions, block_index, tiling.view, tiling.block, strict=True
+    ):
         if extent % step:
-            hits &= at < extent - index * step
+            hits &= position < extent - index * step
     return hits

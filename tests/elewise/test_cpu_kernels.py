@@ -60,7 +60,7 @@ def test_looking_up_gives_the_bits_of_computing(name, dtype):
 def test_large_16_bit_arrays_are_looked_up_and_64_bit_ones_are_declined(monkeypatch, is_wide):
     monkeypatch.setattr(host, "has_512_bit_vectors", lambda: is_wide)
     explain = functools.partial(jao.explain, jao.elewise.sin)
-    assert explain(spec((2**20,), F16))[0].tiling.by_lookup != is_wide
-    assert not explain(spec((2**20,)))[0].tiling.by_lookup
+    assert explain(spec((2**20,), F16))[0].tiling.strategy == ("compute" if is_wide else "lookup")
+    assert explain(spec((2**20,)))[0].tiling.strategy == "compute"
     with jax.enable_x64():
         assert "no float64 arithmetic" in explain(spec((999,), "f8"))[0].declined["pallas_cpu"]

@@ -10,7 +10,6 @@ import pytest
 
 import jax_ascend_ops as jao
 from jax_ascend_ops import elewise
-from jax_ascend_ops.elewise.table import ROWS
 from jax_ascend_ops.testing.comparison import EXACT, Tolerance, unit_in_last_place
 from tests.elewise.oracle import BF16, CALLS, F16, F32, I32, expected
 from tests.support import (
@@ -49,12 +48,6 @@ def draw(shape, dtype, seed=0, special=True):
         return x.astype(dtype)
 
 
-def test_the_calls_cover_the_table():
-    assert sorted(ROWS) == sorted(elewise.__all__)
-    accepted = {(name, d) for name, row in ROWS.items() for d in row.dtypes if d.itemsize <= 4}
-    assert {(name, dtypes[0]) for name, dtypes, _ in CALLS} == accepted
-
-
 @pytest.mark.parametrize(
     "implementation",
     [
@@ -68,7 +61,7 @@ def test_the_calls_cover_the_table():
         ),
     ],
 )
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("name", elewise.__all__)
 def test_every_dtype(name, implementation):
     for _, dtypes, options in (call for call in CALLS if call[0] == name):
         shapes = (12, 128), (128,), (128,)

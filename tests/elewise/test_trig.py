@@ -101,7 +101,7 @@ def test_one_large_argument_among_many_small_ones(odd_one, implementation):
 @both_functions
 def test_the_branch_free_form_of_tpus(name):
     x = np.concatenate([near_zeros(1000), HARDEST])
-    assert worst_ulps(name, x, jax.jit(trig.sine(int(name == "cos"))[0])(x)) <= 4
+    assert worst_ulps(name, x, jax.jit(trig.sine, static_argnums=1)(x, int(name == "cos"))) <= 4
 
 
 @both_functions

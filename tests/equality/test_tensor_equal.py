@@ -76,7 +76,7 @@ def test_one_change_in_64_bit_mode(dtype, implementation):
 def test_one_change_at_each_default_span(dtype):
     """Upstream missed changes beyond its first chunk, in integers over 4 MB."""
     x = draw(2_100_001, dtype)
-    ends = tiling_of(x, "xla").ends
+    ends = tiling_of(x, "xla").span_ends
     assert len(ends) > 3
     assert_sees_one_change(x, both_sides([*ends, x.size // 32 * 32], x.size), "xla")
 
@@ -87,7 +87,7 @@ def test_one_change_at_each_gpu_tile(implementation, dtype):
     words = max(np.dtype(dtype).itemsize // 4, 1)
     x, forced = draw((7 * 256 + 38) // words, dtype), tiled(implementation, tile=256, max_blocks=2)
     tiling = tiling_of(draw(x.size * words, np.int32), forced)
-    assert (tiling.blocks, tiling.loops, tiling.tail) == (2, 4, 38)
+    assert (tiling.blocks, tiling.tiles_per_block, tiling.tail) == (2, 4, 38)
     boundaries = [*range(0, x.size, 256 // words), x.size - 256 // words]
     assert_sees_one_change(x, both_sides(boundaries, x.size), forced)
 

@@ -1,30 +1,44 @@
-"""Cases and workloads of `tensor_equal`."""
+"""Check cases and benchmark workloads of `tensor_equal`."""
 
 import functools
-from typing import Any
+from typing import Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import jax_ascend_ops as jao
-from jax_ascend_ops.harness.suite import Case, Suite, Workload, eager_call, normal, rotating
+from jax_ascend_ops.core.types import Shape
+from jax_ascend_ops.harness.suite import (
+    Case,
+    InputSets,
+    RequestedImplementation,
+    Suite,
+    Workload,
+    eager_call,
+    normal,
+    rotating,
+)
 
 
-def _draw(rng: np.random.Generator, *, shape: tuple[int, ...], dtype: Any) -> list[np.ndarray]:
-    """x, then copies of it: untouched, and with the last or some other element changed."""
+def _draw(rng: np.random.Generator, *, shape: Shape, dtype: DTypeLike) -> list[np.ndarray]:
+    """x and three copies: one equal, one whose last element differs, and one where any one does."""
     x = rng.integers(0, 2 if dtype == np.bool_ else 100, shape).astype(dtype)
     copies = [x.copy() for _ in range(3 if x.size else 1)]
-    for copy, at in zip(copies[1:], (-1, int(rng.integers(max(x.size, 1)))), strict=False):
+    for copy, position in zip(copies[1:], (-1, int(rng.integers(max(x.size, 1)))), strict=False):
         flat = copy.reshape(-1)
-        flat[at] = not flat[at]
+        flat[position] = not flat[position]
     return [x, *copies]
 
 
-def _against_each(x: Any, *copies: Any, implementation: Any) -> list[Any]:
+def _against_each(
+    x: jax.Array, *copies: jax.Array, implementation: RequestedImplementation
+) -> list[jax.Array]:
     return [jao.tensor_equal(x, copy, implementation=implementation) for copy in copies]
 
 
-def _case(shape: tuple[int, ...], dtype: Any, *, transformed: bool = False) -> Case:
+def _case(shape: Shape, dtype: DTypeLike, *, transformed: bool = False) -> Case:
     make = functools.partial(_draw, shape=shape, dtype=dtype)
     return Case(f"{np.dtype(dtype)}{list(shape)}", _against_each, make, transformed=transformed)
 
@@ -40,33 +54,41 @@ _CASES = [
 ]
 
 
-def _workload(log_size: int, dtype: Any = np.float32, differing: str | None = None) -> Workload:
-    def make(rng: np.random.Generator, scale: int) -> list[Any]:
-        def pair() -> list[Any]:
+def _workload(
+    log_size: int,
+    dtype: DTypeLike = np.float32,
+    differing: Literal["first", "middle"] | None = None,
+) -> Workload:
+    """Two arrays of 2^log_size elements, which are equal except for the `differing` element."""
+
+    def make(rng: np.random.Generator, scale: int) -> InputSets:
+        def pair() -> list[np.ndarray]:
             x = np.array(normal(rng, (scale << log_size,)) * 16).astype(dtype)
             y = x.copy()
             y[len(y) // 2 if differing == "middle" else 0] += differing is not None
             return [x, y]
 
-        return rotating(pair, scale * size)
+        return rotating(pair, scale * pair_bytes)
 
-    size = 2 * np.dtype(dtype).itemsize << log_size
+    pair_bytes = 2 * np.dtype(dtype).itemsize << log_size
     outcome = f"{differing} differs" if differing else "equal"
-    is_main = (log_size, dtype) == (24, np.float32) and differing != "middle"
+    is_headline = (log_size, dtype) == (24, np.float32) and differing != "middle"
     return Workload(
         f"tensor_equal, 2^{log_size} {np.dtype(dtype)}, {outcome}",
         make,
         jao.tensor_equal,
         jnp.array_equal,
         lambda torch, x, y: torch.equal(x, y),
-        None if differing else size,
-        headline=is_main,
-        tuned=log_size > 24 or (is_main and not differing),
+        None if differing else pair_bytes,
+        headline=is_headline,
+        tuned=log_size > 24 or (is_headline and not differing),
     )
 
 
 _WORKLOADS = [
-    *(_workload(24, differing=where) for where in (None, "first", "middle")),
+    _workload(24),
+    _workload(24, differing="first"),
+    _workload(24, differing="middle"),
     *(_workload(24, dtype) for dtype in (np.float16, jnp.bfloat16, np.int8)),
     *(_workload(log_size) for log_size in (12, 16, 20, 26)),
 ]
