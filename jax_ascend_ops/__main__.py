@@ -1,4 +1,4 @@
-"""`python -m jax_ascend_ops`."""
+"""The entry point of `python -m jax_ascend_ops`."""
 
 import sys
 

@@ -1,1 +1,1 @@
-"""The main job, the differential check and the benchmark, behind `python -m jax_ascend_ops`."""
+"""The commands of `python -m jax_ascend_ops`: check, bench, tune, trial and info."""

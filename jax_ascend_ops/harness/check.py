@@ -1,46 +1,56 @@
-"""The differential check: every implementation on this machine against the reference."""
+"""The `check` command: compares each implementation on this machine with the reference."""
 
 import collections
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 
 from jax_ascend_ops.core.implementations import INTERPRETERS, ImplementationName
 from jax_ascend_ops.core.operator import Request
+from jax_ascend_ops.core.types import Array
 from jax_ascend_ops.harness.suite import Case, RequestedImplementation, Suite
 from jax_ascend_ops.testing.comparison import Comparison, compare
-from jax_ascend_ops.testing.outcome import Outcome, attempt, compiled_implementations
+from jax_ascend_ops.testing.outcome import Outcome, Status, attempt, compiled_implementations
+
+
+class CaseOutput(NamedTuple):
+    """A case's pytree of results, and its gradients. These are empty if none were computed."""
+
+    results: object
+    gradients: Sequence[Array]
 
 
 def local_implementations() -> list[ImplementationName]:
+    """XLA, the kernels for this machine's device, and the interpreters."""
     return [*compiled_implementations(), *(each.name for each in INTERPRETERS)]
 
 
 def run_case(
-    case: Case, implementation: RequestedImplementation, arrays: Sequence[Any]
-) -> tuple[Any, Any]:
-    """The results under jit, and the gradients unless they would mean interpreting it twice."""
+    case: Case, implementation: RequestedImplementation, arrays: Sequence[Array]
+) -> CaseOutput:
+    """Runs the case under jit. Interpreters are slow, so they skip the gradients."""
     with_gradients = case.differentiable and not Request.of(implementation).interpreted
 
-    def run(*arrays: jax.Array) -> tuple[Any, Any]:
+    def run(*arrays: jax.Array) -> CaseOutput:
         gradients = case.gradient(*arrays, implementation=implementation) if with_gradients else ()
-        return case.function(*arrays, implementation=implementation), gradients
+        return CaseOutput(case.function(*arrays, implementation=implementation), gradients)
 
     return jax.block_until_ready(jax.jit(run)(*arrays))
 
 
-def judge_case(case: Case, got: tuple[Any, Any], wanted: tuple[Any, Any]) -> Comparison:
-    comparison = compare(got[0], wanted[0], case.tolerance)
-    if comparison.mismatch or not got[1]:
+def compare_outputs(case: Case, actual: CaseOutput, expected: CaseOutput) -> Comparison:
+    """Compares the results, and then any gradients. The error is always that of the results."""
+    comparison = compare(actual.results, expected.results, case.tolerance)
+    if comparison.mismatch or not actual.gradients:
         return comparison
-    wrong = compare(got[1], wanted[1], case.gradient_tolerance).mismatch
-    return Comparison(comparison.error, wrong and f"gradient {wrong}")
+    mismatch = compare(actual.gradients, expected.gradients, case.gradient_tolerance).mismatch
+    return Comparison(comparison.error, mismatch and f"gradient {mismatch}")
 
 
 @functools.lru_cache(maxsize=2)
-def _reference_results(case: Case, seed: int) -> tuple[Any, Any]:
+def _reference_output(case: Case, seed: int) -> CaseOutput:
     return run_case(case, "reference", case.arrays(seed))
 
 
@@ -48,22 +58,22 @@ def check_case(
     case: Case,
     implementation: RequestedImplementation,
     seed: int = 0,
-    keep: Callable[[tuple[Any, Any]], None] = lambda got: None,
+    on_output: Callable[[CaseOutput], None] = lambda output: None,
 ) -> Outcome:
-    """Holds `case` against the reference. `keep` is given what `run_case` returned."""
+    """Compares one implementation with the reference. If it runs, `on_output` gets its output."""
 
-    def judge(got: tuple[Any, Any]) -> Comparison:
-        keep(got)
-        return judge_case(case, got, _reference_results(case, seed))
+    def judge(output: CaseOutput) -> Comparison:
+        on_output(output)
+        return compare_outputs(case, output, _reference_output(case, seed))
 
     return attempt(lambda: run_case(case, implementation, case.arrays(seed)), judge)
 
 
-class Table:
-    """Prints outcomes as they come, and counts them."""
+class OutcomeTable:
+    """Prints each outcome as it arrives, grouped by operator, and counts them."""
 
     def __init__(self) -> None:
-        self.counts: collections.Counter[str] = collections.Counter()
+        self.counts: collections.Counter[Status] = collections.Counter()
         self._operator: str | None = None
 
     def add(
@@ -76,17 +86,20 @@ class Table:
         print(f"  {case:<38} {implementation or 'automatic':<14} {outcome}", flush=True)
 
     def finish(self) -> bool:
-        """Prints the totals. Returns whether none failed."""
-        passed, failed, declined = (self.counts[each] for each in ("passed", "FAILED", "declined"))
-        print(f"{passed} passed, {failed} failed, {declined} declined")
-        return not failed
+        """Prints the totals. Returns True if nothing failed."""
+        counts = self.counts
+        print(
+            f"{counts['passed']} passed, {counts['FAILED']} failed, "
+            f"{counts['declined']} declined as unsupported"
+        )
+        return not counts["FAILED"]
 
 
 def check(
     suites: Iterable[Suite], implementations: Sequence[ImplementationName], seed: int
 ) -> bool:
-    """Prints a row for each case and implementation. Returns whether none failed."""
-    table = Table()
+    """Prints a row for each case and implementation. Returns True if nothing failed."""
+    table = OutcomeTable()
     for suite in suites:
         for case in suite.cases:
             for name in implementations:

@@ -1,4 +1,4 @@
-"""The command line."""
+"""Parses the command line, and runs the command."""
 
 import argparse
 import dataclasses
@@ -23,7 +23,10 @@ from jax_ascend_ops.testing.outcome import compiled_implementations
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs a command. The exit status is 1 after a mismatch, and 2 for a wrong command line."""
+    """Runs a command, and returns 0 if it passed and 1 if anything failed.
+
+    A wrong command line, or a file that cannot be used, exits with status 2.
+    """
     parser = _parser()
     options = parser.parse_args(arguments)
     try:
@@ -33,7 +36,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _suites(operator: str | None, *, timed: bool = False) -> list[Suite]:
-    """Looked up only after parsing, so that `info` and --help work without a device."""
+    """The suite of `operator`, or all for None. With `timed`, only those that have workloads.
+
+    Listing suites needs a device, and `info` and --help must work without one. So the operator is
+    checked here, and not by the parser.
+    """
     suites = {suite.operator: suite for suite in all_suites() if suite.workloads or not timed}
     if operator is not None and operator not in suites:
         message = f"invalid choice: {operator!r} (choose an operator from {', '.join(suites)})"
@@ -46,23 +53,22 @@ def _check(options: argparse.Namespace) -> bool:
     if options.against:
         if options.seed is not None:
             raise argparse.ArgumentError(
-                None, "--against takes its inputs from the file: no --seed"
+                None, "--seed cannot be used with --against, which takes its inputs from the file"
             )
         recording = saved.read(options.against)
         cases = [case for case in recording.cases if options.operator in (None, case.operator)]
         if not cases:
-            raise UnreadableFile(
-                f"{options.against} has no case of {options.operator or 'any kind'}"
-            )
+            of_operator = f" of {options.operator}" if options.operator else ""
+            raise UnreadableFile(f"{options.against} has no cases{of_operator}")
         recording = dataclasses.replace(recording, cases=cases)
         return saved.replay(recording, suites, named or compiled_implementations())
     if not options.save:
         return check(suites, named or local_implementations(), options.seed or 0)
     if named and len(named) > 1:
-        raise argparse.ArgumentError(None, "--save records one --implementation")
+        raise argparse.ArgumentError(None, "--save can record only one --implementation")
     recording, passed = saved.record(suites, named and named[0], options.seed or 0)
     if not recording.cases:
-        print(f"nothing ran, so {options.save} was not written")
+        print(f"no case produced results, so {options.save} was not written")
         return False
     saved.write(options.save, recording)
     print(f"saved {len(recording.cases)} cases to {options.save}")
@@ -82,13 +88,11 @@ def _bench(options: argparse.Namespace) -> bool:
         for suite in _suites(options.operator, timed=True)
     ]
     if not any(suite.workloads or suite.host_work for suite in suites):
-        raise argparse.ArgumentError(None, f"no case to time has {options.match!r} in its name")
+        raise argparse.ArgumentError(None, f"no benchmark case has {options.match!r} in its name")
     if options.tuning:
         load_tuning(options.tuning)
-    report = bench(
-        suites,
-        Settings(options.rounds, not (options.quick or options.no_torch_compile), options.scale),
-    )
+    torch_compile = not (options.quick or options.no_torch_compile)
+    report = bench(suites, Settings(options.rounds, torch_compile, options.scale))
     if options.json:
         options.json.write_text(json.dumps(report, indent=2) + "\n")
     return not report["failures"]
@@ -102,7 +106,9 @@ def _tune(options: argparse.Namespace) -> bool:
         if (workload.tuned if options.match is None else options.match in workload.name)
     ]
     if not workloads:
-        raise argparse.ArgumentError(None, "no case to tune: name some of bench's with --match")
+        raise argparse.ArgumentError(
+            None, "there is nothing to tune; select benchmark cases by name with --match"
+        )
     return tune(workloads, options.output, options.rounds)
 
 
@@ -123,62 +129,120 @@ def _info(options: argparse.Namespace) -> bool:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m jax_ascend_ops",
-        description="With no command: runs, checks and times each operator at a realistic size.",
+        description="Checks, times and tunes the operators on this machine. With no command, runs "
+        "each main operator at a realistic size, checks its result and times it.",
+        epilog="The exit status is 0 on success, 1 if anything failed, and 2 for a wrong command "
+        "line or an unusable file.",
     )
     parser.set_defaults(run=lambda options: overview(all_suites()))
     commands = parser.add_subparsers(dest="command")
-    one_operator = "such as embedding_bag or sin; by default all"
 
-    checker = commands.add_parser("check", help="compare every implementation with the reference")
-    checker.set_defaults(run=_check)
-    checker.add_argument("operator", nargs="?", help=one_operator)
-    checker.add_argument(
+    def command(
+        name: str, run: Callable[[argparse.Namespace], bool], summary: str
+    ) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(run=run)
+        return subparser
+
+    _check_arguments(command("check", _check, "compare every implementation with the reference"))
+    _bench_arguments(command("bench", _bench, "time the operators against plain jnp and PyTorch"))
+    _tune_arguments(command("tune", _tune, "find the fastest implementations and tilings"))
+    _trial_arguments(command("trial", _trial, "run check, tune and bench in under 8 minutes"))
+    command("info", _info, "print the versions, settings and devices for a bug report")
+    return parser
+
+
+def _operator_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "operator", nargs="?", help="only this operator, such as embedding_bag (default: all)"
+    )
+
+
+def _rounds_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--rounds", type=_at_least(1), default=9, help="rounds of timing (default: %(default)s)"
+    )
+
+
+def _check_arguments(parser: argparse.ArgumentParser) -> None:
+    _operator_argument(parser)
+    parser.add_argument(
         "--implementation",
         action="append",
         choices=IMPLEMENTATIONS,
-        help="check only this one; may be repeated",
+        metavar="NAME",
+        help="check only this implementation; may be repeated. One of %(choices)s",
     )
-    checker.add_argument("--seed", type=_at_least(0), help="draw other inputs")
-    files = checker.add_mutually_exclusive_group()
+    parser.add_argument("--seed", type=_at_least(0), help="seed of the random inputs (default: 0)")
+    files = parser.add_mutually_exclusive_group()
     files.add_argument(
-        "--save", type=_writable, metavar="FILE", help="record inputs and this machine's results"
+        "--save",
+        type=_writable,
+        metavar="FILE",
+        help="record the inputs and results of the automatic choice, or of one --implementation",
     )
     files.add_argument(
-        "--against", type=pathlib.Path, metavar="FILE", help="compare with what --save recorded"
+        "--against",
+        type=pathlib.Path,
+        metavar="FILE",
+        help="compare with the results that --save recorded, instead of with the reference",
     )
 
-    timer = commands.add_parser("bench", help="time us beside plain jnp and PyTorch")
-    timer.set_defaults(run=_bench)
-    timer.add_argument("operator", nargs="?", help=one_operator)
-    timer.add_argument("--json", type=_writable, metavar="FILE", help="save the figures")
-    timer.add_argument("--rounds", type=_at_least(1), default=9, help="turns for each contender")
-    timer.add_argument(
-        "--match", default="", metavar="TEXT", help="only cases with this in the name"
-    )
-    timer.add_argument("--quick", action="store_true", help="the main cases, without torch.compile")
-    timer.add_argument("--no-torch-compile", action="store_true", help="it takes the most time")
-    timer.add_argument(
-        "--scale", type=_at_least(1), default=1, help="time each case beside one so much larger"
-    )
-    timer.add_argument("--tuning", metavar="FILE", help="follow what tune saved")
 
-    tuner = commands.add_parser("tune", help="find the fastest implementations and tilings here")
-    tuner.set_defaults(run=_tune)
-    tuner.add_argument("operator", nargs="?", help=one_operator)
-    tuner.add_argument(
-        "--output", type=_writable, default="tuning.json", metavar="FILE", help="made or added to"
+def _bench_arguments(parser: argparse.ArgumentParser) -> None:
+    _operator_argument(parser)
+    parser.add_argument("--json", type=_writable, metavar="FILE", help="also save the results")
+    _rounds_argument(parser)
+    parser.add_argument(
+        "--match", default="", metavar="TEXT", help="only the cases whose name contains TEXT"
     )
-    tuner.add_argument("--rounds", type=_at_least(1), default=9, help="turns for each candidate")
-    tuner.add_argument("--match", metavar="TEXT", help="bench's cases with this in the name")
+    parser.add_argument(
+        "--quick", action="store_true", help="only the main cases, and without torch.compile"
+    )
+    parser.add_argument(
+        "--no-torch-compile",
+        action="store_true",
+        help="skip the torch.compile baseline, which takes most of the time",
+    )
+    parser.add_argument(
+        "--scale",
+        type=_at_least(1),
+        default=1,
+        metavar="N",
+        help="compare each case with one N times as large, instead of with the baselines",
+    )
+    parser.add_argument("--tuning", metavar="FILE", help="first load this file, written by tune")
 
-    everything = commands.add_parser("trial", help="check, tune and bench in under 8 minutes")
-    everything.set_defaults(run=_trial)
-    everything.add_argument("operator", nargs="?", help=one_operator)
-    everything.add_argument("--output", type=pathlib.Path, default="trial", metavar="FOLDER")
-    everything.add_argument("--seconds", type=_at_least(1), default=460, help="when to stop")
 
-    commands.add_parser("info", help="print what a bug report needs").set_defaults(run=_info)
-    return parser
+def _tune_arguments(parser: argparse.ArgumentParser) -> None:
+    _operator_argument(parser)
+    parser.add_argument(
+        "--output",
+        type=_writable,
+        default="tuning.json",
+        metavar="FILE",
+        help="the tuning file to create or add to (default: %(default)s)",
+    )
+    _rounds_argument(parser)
+    parser.add_argument(
+        "--match",
+        metavar="TEXT",
+        help="tune the benchmark cases whose name contains TEXT (default: the main cases)",
+    )
+
+
+def _trial_arguments(parser: argparse.ArgumentParser) -> None:
+    _operator_argument(parser)
+    parser.add_argument(
+        "--output",
+        type=pathlib.Path,
+        default="trial",
+        metavar="FOLDER",
+        help="where to write tuning.json and bench.json (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--seconds", type=_at_least(1), default=460, help="the time limit (default: %(default)s)"
+    )
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -191,11 +255,12 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 
 def _writable(text: str) -> pathlib.Path:
-    """Checked up front, so that minutes of measurements are not lost at the end."""
+    """Checks an output path before the work starts, so that minutes of results are not lost."""
     path = pathlib.Path(text)
-    needed = [path] * path.exists() + [path.resolve().parent] * (
-        path.is_file() or not path.exists()
-    )
+    needed = [path] if path.exists() else []
+    # Unlike a device such as /dev/stdout, a regular file is written through a temporary one.
+    if path.is_file() or not path.exists():
+        needed.append(path.resolve().parent)
     if path.is_dir() or not path.parent.is_dir() or not all(os.access(x, os.W_OK) for x in needed):
         raise argparse.ArgumentTypeError(f"cannot write a file at {text}")
     return path

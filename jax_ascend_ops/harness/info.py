@@ -1,4 +1,4 @@
-"""`info`: what a bug report needs."""
+"""The `info` command: the versions, settings and devices that a bug report needs."""
 
 import collections
 import importlib.metadata
@@ -15,7 +15,7 @@ from jax_ascend_ops.pallas import compat
 _PACKAGES = (
     r"jax|jaxlib|jax.ascend.ops|jax.cuda.*|jax.rocm.*|libtpu.*|llvmlite|ml.dtypes|numpy|torch"
 )
-# Not every JAX_ or XLA_ variable: some hold addresses or paths, and the report is for posting.
+# The output is meant to be posted, so variables that may hold addresses or paths are left out.
 _VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
     "GLIBC_TUNABLES",
@@ -29,6 +29,7 @@ _SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_disable_jit"
 
 
 def describe_machine() -> str:
+    """One line that names the device and the version of jax."""
     device = local_device()
     name = device.kind
     if device.platform == "cpu":
@@ -38,7 +39,7 @@ def describe_machine() -> str:
 
 
 def info() -> None:
-    """Prints it, even if JAX cannot start."""
+    """Prints a line for each fact. It works even if JAX cannot start its backend."""
     installed = {each.name or "": each.version for each in importlib.metadata.distributions()}
     rows = {
         "python": f"{platform.python_version()} on {platform.platform()}",
@@ -57,13 +58,13 @@ def info() -> None:
 def _devices() -> dict[str, str]:
     kinds = collections.Counter(device.device_kind for device in jax.devices())
     device = local_device()
-    obstacle: str | None = f"there are none for platform {device.platform}"
+    reason: str | None = f"there are none for platform {device.platform}"
     if kernels := COMPILED_KERNELS.get(device.platform):
-        obstacle = kernels.unsupported_reason(device)
+        reason = kernels.unsupported_reason(device)
     return {
         "machine": describe_machine(),
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
         "backend": " ".join(jax.devices()[0].client.platform_version.split()),
-        "kernels": obstacle or "available",
+        "kernels": reason or "available",
         "GPU interpreter": compat.gpu_unsupported_reason() or "available",
     }

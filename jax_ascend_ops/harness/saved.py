@@ -1,8 +1,8 @@
-"""`check --save` and `check --against`: one machine's results, replayed on another.
+"""`check --save` and `check --against`: records one machine's results, to compare another's with.
 
 The file is an .npz without pickles. Its entry "manifest" is UTF-8 JSON, which lists each case with
-the dtype and shape of its arrays. Entry "<case number>/<part>/<position>" holds an array's
-little-endian bytes, as NumPy cannot name bfloat16 or FP8.
+the dtypes and shapes of its arrays. The entry "<case number>/<part>/<position>" holds an array's
+little-endian bytes, because NumPy's format has no names for bfloat16 or FP8.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ import json
 import pathlib
 import zipfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ from jax_ascend_ops.harness import check
 from jax_ascend_ops.harness.info import describe_machine
 from jax_ascend_ops.harness.suite import Case, RequestedImplementation, Suite
 from jax_ascend_ops.testing.comparison import Tolerance
+from jax_ascend_ops.testing.outcome import Outcome, attempt
 
 FORMAT = "jax_ascend_ops.check"
 FORMAT_VERSION = 1
@@ -30,7 +31,10 @@ _PARTS = ("inputs", "results", "gradients")
 
 @dataclasses.dataclass(frozen=True)
 class SavedCase:
-    """`operator` and `name` say what was called, so a released case must keep both."""
+    """The flat arrays of one case.
+
+    `operator` and `name` identify the function that was called, so a released case keeps both.
+    """
 
     operator: str
     name: str
@@ -41,24 +45,31 @@ class SavedCase:
 
 @dataclasses.dataclass(frozen=True)
 class Recording:
+    """The contents of a file: where and with which implementation it was made, and its cases."""
+
     machine: str
-    implementation: RequestedImplementation
+    implementation: str | None
     cases: list[SavedCase]
 
 
 def record(
     suites: Iterable[Suite], implementation: RequestedImplementation, seed: int
 ) -> tuple[Recording, bool]:
-    """Checks one implementation and keeps its results, wrong ones too. True if none failed."""
-    table, cases = check.Table(), []
+    """Checks one implementation and records its outputs, including wrong ones.
+
+    Returns:
+        The recording, and True if nothing failed.
+    """
+    table, cases = check.OutcomeTable(), []
     for suite in suites:
         for case in suite.cases:
-            kept: list[Any] = []
-            outcome = check.check_case(case, implementation, seed, keep=kept.extend)
+            outputs: list[check.CaseOutput] = []
+            outcome = check.check_case(case, implementation, seed, on_output=outputs.append)
             table.add(suite.operator, case.name, implementation, outcome)
-            if kept:
-                parts = (jax.device_get(jax.tree.leaves(x)) for x in (case.arrays(seed), *kept))
-                cases.append(SavedCase(suite.operator, case.name, *parts))
+            for results, gradients in outputs:  # There is none if it declined or raised.
+                parts = case.arrays(seed), results, gradients
+                arrays = (jax.device_get(jax.tree.leaves(part)) for part in parts)
+                cases.append(SavedCase(suite.operator, case.name, *arrays))
     return Recording(describe_machine(), implementation, cases), table.finish()
 
 
@@ -67,10 +78,10 @@ def replay(
     suites: Iterable[Suite],
     implementations: Sequence[RequestedImplementation],
 ) -> bool:
-    """Runs the saved inputs here. True if some case was compared and none failed."""
+    """Runs the saved inputs on this machine. Returns True if some case passed and none failed."""
     print(f"saved on {recording.machine}; replayed on {describe_machine()}")
     known = {(suite.operator, case.name): case for suite in suites for case in suite.cases}
-    table = check.Table()
+    table = check.OutcomeTable()
     for saved in recording.cases:
         for implementation in implementations:
             outcome = _replay_case(saved, known.get((saved.operator, saved.name)), implementation)
@@ -80,19 +91,20 @@ def replay(
 
 def _replay_case(
     saved: SavedCase, case: Case | None, implementation: RequestedImplementation
-) -> check.Outcome:
+) -> Outcome:
     if case is None:
-        return check.Outcome("FAILED", "this release has no such case; upgrade jax_ascend_ops")
-    # Each side may be a tolerance away from the reference.
+        return Outcome("FAILED", "this release has no such case; upgrade jax_ascend_ops")
+    # The two machines may each be a whole tolerance from the reference, in opposite directions.
     case = dataclasses.replace(
         case,
         tolerance=_doubled(case.tolerance),
         gradient_tolerance=_doubled(case.gradient_tolerance),
         differentiable=case.differentiable if saved.gradients else (),
     )
-    return check.attempt(
+    expected = check.CaseOutput(saved.results, saved.gradients)
+    return attempt(
         lambda: check.run_case(case, implementation, saved.inputs),
-        lambda got: check.judge_case(case, got, (saved.results, saved.gradients)),
+        lambda output: check.compare_outputs(case, output, expected),
     )
 
 
@@ -101,10 +113,10 @@ def _doubled(tolerance: Tolerance) -> Tolerance:
 
 
 def write(path: pathlib.Path, recording: Recording) -> None:
-    entries: dict[str, Any] = {}
+    entries: dict[str, np.ndarray] = {}
     listed = []
     for number, case in enumerate(recording.cases):
-        types: dict[str, Any] = {}
+        types = {}
         for part in _PARTS:
             arrays = getattr(case, part)
             types[part] = [{"dtype": x.dtype.name, "shape": x.shape} for x in arrays]
@@ -124,18 +136,18 @@ def write(path: pathlib.Path, recording: Recording) -> None:
 
 
 def read(path: pathlib.Path) -> Recording:
-    """Reads all of the file, or raises `UnreadableFile`."""
-    foreign = f"{path} is not a file of `check --save`"
+    """Reads the whole file, or raises `UnreadableFile`."""
+    not_ours = f"{path} was not written by `check --save`"
     try:
         with path.open("rb") as file:
             start = file.read(2)
-            if start != b"PK"[: len(start)]:
-                raise UnreadableFile(f"{foreign}: it is no .npz")
+            if not b"PK".startswith(start):  # A zip archive, even a truncated one, begins so.
+                raise UnreadableFile(f"{not_ours}: it is not an .npz file")
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as entries:
                 if "manifest" not in entries:
-                    raise UnreadableFile(f"{foreign}: it has no manifest")
+                    raise UnreadableFile(f"{not_ours}: it has no manifest")
                 manifest = json.loads(entries["manifest"].tobytes())
-                check_header(manifest, FORMAT, FORMAT_VERSION, path, foreign)
+                check_header(manifest, FORMAT, FORMAT_VERSION, path, not_ours)
                 cases = [_read_case(entries, *each) for each in enumerate(manifest["cases"])]
                 return Recording(manifest["machine"], manifest["implementation"], cases)
     except UnreadableFile:
@@ -145,10 +157,13 @@ def read(path: pathlib.Path) -> Recording:
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
         raise UnreadableFile(f"{path} is truncated or damaged: {error}") from None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UnreadableFile(f"{foreign}, or is damaged: {error!r}") from None
+        raise UnreadableFile(f"{not_ours}, or it is damaged: {error!r}") from None
 
 
-def _read_case(entries: Any, number: int, listed: Any) -> SavedCase:
+def _read_case(
+    entries: Mapping[str, np.ndarray], number: int, listed: Mapping[str, Any]
+) -> SavedCase:
+    """Reads the case that the manifest describes with `listed`."""
     parts = (
         [
             entries[f"{number}/{part}/{position}"].view(jnp.dtype(x["dtype"])).reshape(x["shape"])

@@ -1,83 +1,120 @@
-"""Runs jobs in another process, so that one that crashes or hangs does not stop the rest.
+"""Runs jobs in a worker process, so that one that crashes or hangs does not stop the rest.
 
-After a bad address or a deadlock in a kernel, only a new process can use the device again.
+After a bad address or a deadlock in a kernel, only a new process can use the device again. So the
+worker is replaced after every failure.
 """
 
+import contextlib
 import multiprocessing
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, TypeAlias
 
-# Takes its seconds, and returns what failed, or "" if nothing did.
-Job = Callable[[float], str]
-# Called in the worker, so it must pickle. Gives the same named jobs every time.
-Lister = Callable[[], Sequence[tuple[str, Job]]]
+from jax_ascend_ops.testing.outcome import describe_error
 
-_STARTING = "starting"
-_START_SECONDS = 90
+# Takes its share of the remaining seconds. Returns a description of its failure, or None.
+Job: TypeAlias = Callable[[float], str | None]
+# Returns the same named jobs every time. Each worker calls it, so it must be picklable.
+JobLister: TypeAlias = Callable[[], Sequence[tuple[str, Job]]]
+
+_START_UP = "start-up"  # A worker that never lists its jobs is reported under this name.
+_START_UP_SECONDS = 90
 
 
-class Report(NamedTuple):
-    finished: list[str]
+class Summary(NamedTuple):
+    """The jobs by name: those that passed, those that failed and why, and those left undone."""
+
+    passed: list[str]
     failed: dict[str, str]
     not_reached: list[str]
 
 
-def _work(list_jobs: Lister, first: int, deadline: float, pipe: Any) -> None:
+class _WorkerLost(Exception):
+    """The worker crashed or hangs. The message says which."""
+
+
+class _OutOfTime(Exception):
+    """The deadline came too soon to tell whether the worker hangs."""
+
+
+def _run_jobs(list_jobs: JobLister, first: int, deadline: float, pipe: Connection) -> None:
+    """The worker. Sends the names of all jobs, then each job's result up to the first failure."""
     jobs = list_jobs()
     pipe.send([name for name, _ in jobs])
     for number, (_, job) in enumerate(jobs[first:], first):
         try:
             failure = job((deadline - time.time()) / (len(jobs) - number))
         except Exception as error:
-            failure = f"{type(error).__name__}: {error}"
+            failure = describe_error(error)
         sys.stdout.flush()
         pipe.send(failure)
-        if failure:
+        if failure is not None:
             return
 
 
-def _messages(list_jobs: Lister, first: int, deadline: float, patience: float) -> Iterator[Any]:
-    """What one worker sends; then, unless it has only just run out of time, why it stopped."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe(duplex=False)
-    worker = context.Process(target=_work, args=(list_jobs, first, deadline, theirs))
-    worker.start()
-    theirs.close()
-    allowed: float = _START_SECONDS
-    try:
-        while ours.poll(wait := max(min(allowed, deadline - time.time()), 0)):
-            yield ours.recv()
-            allowed = patience
-        if wait > allowed / 2:
-            yield f"no answer in {wait:.0f} s"
-    except EOFError:
-        worker.join(5)
-        yield f"the process ended with status {worker.exitcode}"
-    finally:
-        worker.kill()
-        worker.join()
+class _Worker:
+    """A process that runs the jobs from number `first` on."""
 
+    def __init__(self, list_jobs: JobLister, first: int, deadline: float) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._deadline = deadline
+        self._pipe, sender = context.Pipe(duplex=False)
+        self._process = context.Process(target=_run_jobs, args=(list_jobs, first, deadline, sender))
+        self._process.start()
+        sender.close()  # Otherwise the pipe would stay open after the worker has died.
 
-def supervise(list_jobs: Lister, seconds: float, patience: float) -> Report:
-    """Runs the jobs in order for at most `seconds`, and each for at most `patience`."""
-    deadline, report = time.time() + seconds, Report([], {}, [_STARTING])
-    while report.not_reached and time.time() < deadline:
-        first = len(report.finished) + len(report.failed)
-        messages: Any = _messages(list_jobs, first, deadline, patience)
+    def receive(self, timeout: float) -> Any:
+        """The worker's next message. Raises `_WorkerLost` or `_OutOfTime` if none comes."""
+        wait = max(min(timeout, self._deadline - time.time()), 0)
         try:
-            names = next(messages, f"not started in {seconds:.0f} s" if first == 0 else None)
-            if not isinstance(names, list):
-                report.failed.update({_STARTING: names} if names else {})
+            if self._pipe.poll(wait):
+                return self._pipe.recv()
+        except EOFError:
+            self._process.join(5)
+            raise _WorkerLost(f"the process exited with status {self._process.exitcode}") from None
+        if wait > timeout / 2:
+            raise _WorkerLost(f"timed out after {wait:.0f} s")
+        raise _OutOfTime
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+def supervise(list_jobs: JobLister, seconds: float, job_timeout: float) -> Summary:
+    """Runs the jobs in order, for at most `seconds` in all and `job_timeout` seconds each."""
+    deadline, summary = time.time() + seconds, Summary([], {}, [])
+    while time.time() < deadline:
+        first = len(summary.passed) + len(summary.failed)
+        with contextlib.closing(_Worker(list_jobs, first, deadline)) as worker:
+            try:
+                summary.not_reached[:] = worker.receive(_START_UP_SECONDS)[first:]
+            except _WorkerLost as error:
+                summary.failed[_START_UP] = str(error)
                 break
-            report.not_reached[:] = names[first:]
-            while report.not_reached and (failure := next(messages, None)) is not None:
-                name = report.not_reached.pop(0)
-                if failure:
-                    report.failed[name] = failure
-                    break
-                report.finished.append(name)
-        finally:
-            messages.close()
-    return report._replace(not_reached=[name for name in report.not_reached if name != _STARTING])
+            except _OutOfTime:
+                if first == 0:
+                    summary.failed[_START_UP] = f"the process did not start in {seconds:.0f} s"
+                break
+            _record_until_failure(worker, summary, job_timeout)
+        if not summary.not_reached:
+            break
+    return summary
+
+
+def _record_until_failure(worker: _Worker, summary: Summary, job_timeout: float) -> None:
+    """Moves jobs out of `summary.not_reached` as the worker finishes them."""
+    while summary.not_reached:
+        try:
+            failure = worker.receive(job_timeout)
+        except _WorkerLost as error:
+            failure = str(error)
+        except _OutOfTime:
+            return
+        name = summary.not_reached.pop(0)
+        if failure is not None:
+            summary.failed[name] = failure
+            return
+        summary.passed.append(name)

@@ -1,84 +1,86 @@
-"""Timing several ways to do the same work, fairly."""
+"""Times several ways of doing the same work on the host's clock, under equal conditions."""
 
 import functools
 import itertools
 import random
 import statistics
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
 
-# Long enough for the previous contender's threads to stop spinning.
+from jax_ascend_ops.core.types import PyTree
+from jax_ascend_ops.harness.suite import InputSets, Timed
+
+# Long enough for the threads of the previously timed function to stop spinning.
 _WARM_UP_SECONDS = 0.02
 _SECONDS_PER_TURN = 0.03
 
-Contender = Callable[[], Any]  # does the work once and returns when it is done
 
+def cycling_call(function: Callable[..., PyTree], inputs: InputSets, donated: int) -> Timed:
+    """Wraps a JAX function so that each call takes the next set of `inputs`, and waits for it.
 
-def in_turn(
-    function: Callable[..., Any], inputs: Sequence[Sequence[Any]], donated: int
-) -> Contender:
-    """Calls a JAX function on each set of `inputs` in turn.
-
-    The first `donated` arrays are its own copies, which each call's results replace.
+    The first `donated` arrays are copied once. After that, each call's results replace them.
     """
     sets = itertools.cycle([arrays[donated:] for arrays in inputs])
     state = [jnp.copy(x) for x in inputs[0][:donated]]
 
-    def call() -> Any:
+    def call() -> object:
         results = function(*state, *next(sets))
         for result in (results,) if isinstance(results, jax.Array) else jax.tree.leaves(results):
-            result.block_until_ready()  # jax.block_until_ready would add microseconds
+            result.block_until_ready()  # jax.block_until_ready would add microseconds.
         state[:] = results[:donated] if donated else ()
         return results
 
     return call
 
 
-def empty_call(inputs: Sequence[Sequence[Any]]) -> Contender:
-    """The least that a jitted call on `inputs` costs: it reads none of them, and returns a zero."""
+def empty_call(inputs: InputSets) -> Timed:
+    """A jitted call that takes `inputs` and ignores them. Its time is JAX's dispatch overhead."""
     empty = jax.jit(lambda *arrays: jnp.zeros(()), keep_unused=True)
-    return in_turn(empty.lower(*inputs[0]).compile(), inputs, donated=0)
+    return cycling_call(empty.lower(*inputs[0]).compile(), inputs, donated=0)
 
 
 def shuffled_turns(names: Collection[str], rounds: int) -> Iterator[str]:
-    """Each name once in every round, and none always after the same one."""
+    """Yields each name once per round, shuffled so that none always follows the same other."""
     order = random.Random(0)
     for _ in range(rounds):
         yield from order.sample(list(names), len(names))
 
 
-def median_seconds(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
-    """Gives each contender a warm turn in every round, so that drift in the machine hits all."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for name in shuffled_turns(contenders, rounds):
-        _time_for(contenders[name], _WARM_UP_SECONDS)
-        samples[name] += _time_for(contenders[name], _SECONDS_PER_TURN)
+def median_seconds(functions: Mapping[str, Timed], rounds: int) -> dict[str, float]:
+    """The median time of a call of each function.
+
+    They take turns in every round, so that a change in the machine's speed affects them all.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in functions}
+    for name in shuffled_turns(functions, rounds):
+        _time_calls(functions[name], _WARM_UP_SECONDS)
+        samples[name] += _time_calls(functions[name], _SECONDS_PER_TURN)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def _time_for(contender: Contender, seconds: float) -> list[float]:
+def _time_calls(function: Timed, seconds: float) -> list[float]:
+    """Calls `function` for `seconds`, and at least once. Returns the time of each call."""
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while not times or time.perf_counter() < deadline:
         start = time.perf_counter()
-        result = contender()
+        result = function()
         times.append(time.perf_counter() - start)
-        del result  # freed outside the timed span
+        del result  # Freeing it here keeps that cost out of the next measurement.
     return times
 
 
-def copy_bandwidth(measure: Callable[[Mapping[str, Contender]], dict[str, float]]) -> float:
-    """Bytes read and written each second when 256 MB are copied into a buffer that exists."""
+def copy_bandwidth(measure: Callable[[Mapping[str, Timed]], dict[str, float]]) -> float:
+    """Bytes read plus bytes written per second, when 256 MiB are copied into an existing buffer."""
     source = jnp.arange(2**26, dtype=jnp.float32)
     buffers = [jnp.zeros_like(source)]
 
     @functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
     def overwrite(destination: jax.Array, source: jax.Array) -> jax.Array:
-        return -source  # XLA's CPU would give a plain copy to a single thread
+        return -source  # On a CPU, XLA would run a plain copy on a single thread.
 
     def copy() -> None:
         buffers.append(overwrite(buffers.pop(), source).block_until_ready())

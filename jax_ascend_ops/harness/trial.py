@@ -1,4 +1,4 @@
-"""Check, tune and bench in one bounded run, for a first meeting with an accelerator."""
+"""The `trial` command: check, tune and bench within a time limit, for a new accelerator."""
 
 import dataclasses
 import functools
@@ -6,7 +6,6 @@ import json
 import pathlib
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from jax_ascend_ops.core import tuning
 from jax_ascend_ops.core.files import atomic_write
@@ -18,12 +17,13 @@ from jax_ascend_ops.harness.supervisor import Job, supervise
 from jax_ascend_ops.testing.outcome import compiled_implementations
 
 _ROUNDS = 3
-_PATIENCE_SECONDS = 75  # at the least
-_SWEEP_SECONDS = 30  # at the most, so that a job with its timing stays well within that
+_MIN_JOB_TIMEOUT_SECONDS = 75
+_MAX_SWEEP_SECONDS = 30  # This leaves a tuning job ample time to measure before its timeout.
+_MAX_FAILURE_LENGTH = 200
 
 
 def _suites(operator: str | None) -> list[Suite]:
-    """Those with workloads to tune come first: time may run out."""
+    """The suites to run. Time may run out, so those with workloads to tune come first."""
     suites = [suite for suite in all_suites() if operator in (None, suite.operator)]
     if not suites:
         known = ", ".join(suite.operator for suite in all_suites())
@@ -32,69 +32,81 @@ def _suites(operator: str | None) -> list[Suite]:
 
 
 def _workloads(operator: str | None) -> list[tuple[Suite, Workload]]:
+    """The workloads to tune and time, with the headline ones first."""
     pairs = [(suite, each) for suite in _suites(operator) for each in suite.workloads if each.tuned]
     return sorted(pairs, key=lambda pair: not pair[1].headline)
 
 
-def _checks(folder: pathlib.Path, operator: str | None) -> Sequence[tuple[str, Job]]:
-    def job(suite: Suite, seconds: float) -> str:
-        return "" if check([suite], compiled_implementations(), seed=0) else "see its rows above"
+def _check_jobs(folder: pathlib.Path, operator: str | None) -> Sequence[tuple[str, Job]]:
+    def job(suite: Suite, seconds: float) -> str | None:
+        return None if check([suite], compiled_implementations(), seed=0) else "see its rows above"
 
     return [(suite.operator, functools.partial(job, suite)) for suite in _suites(operator)]
 
 
-def _tunings(folder: pathlib.Path, operator: str | None) -> Sequence[tuple[str, Job]]:
-    known: list[tuning.Entry] = []
+def _tune_jobs(folder: pathlib.Path, operator: str | None) -> Sequence[tuple[str, Job]]:
+    already_tuned: list[tuning.Entry] = []
 
-    def job(workload: Workload, seconds: float) -> str:
-        outcome = tune.tune_workload(workload, known, _ROUNDS, min(seconds / 2, _SWEEP_SECONDS))
-        known.extend(outcome.entries)
-        tune.save(folder / "tuning.json", outcome.entries)
-        return _listed(outcome.failures)
+    def job(workload: Workload, seconds: float) -> str | None:
+        sweep_seconds = min(seconds / 2, _MAX_SWEEP_SECONDS)
+        entries, failures = tune.tune_workload(workload, already_tuned, _ROUNDS, sweep_seconds)
+        already_tuned.extend(entries)
+        tune.save(folder / "tuning.json", entries)
+        listed = [f"{name}: {failure[:_MAX_FAILURE_LENGTH]}" for name, failure in failures.items()]
+        return "; ".join(listed) or None
 
     return [(each.name, functools.partial(job, each)) for _, each in _workloads(operator)]
 
 
-def _benchmarks(folder: pathlib.Path, operator: str | None) -> Sequence[tuple[str, Job]]:
+def _bench_jobs(folder: pathlib.Path, operator: str | None) -> Sequence[tuple[str, Job]]:
     tuning.load_tuning(folder / "tuning.json")
     path = folder / "bench.json"
 
-    def job(suite: Suite, workload: Workload, seconds: float) -> str:
+    def job(suite: Suite, workload: Workload, seconds: float) -> str | None:
+        # The report is kept in its file, so that it outlives a worker that crashes.
+        report = json.loads(path.read_text()) if path.exists() else None
         alone = dataclasses.replace(suite, workloads=[workload], host_work={})
-        before = json.loads(path.read_text()) if path.exists() else None
-        report = bench.bench([alone], bench.Settings(_ROUNDS, torch_compile=False), before)
-        _write(path, report)
-        return str(report["failures"].get(workload.name, ""))[:200]
+        report = bench.bench([alone], bench.Settings(_ROUNDS, torch_compile=False), report)
+        with atomic_write(path) as file:
+            file.write(json.dumps(report, indent=2).encode() + b"\n")
+        failure = report["failures"].get(workload.name)
+        return None if failure is None else failure[:_MAX_FAILURE_LENGTH]
 
-    return [(pair[1].name, functools.partial(job, *pair)) for pair in _workloads(operator)]
+    return [
+        (workload.name, functools.partial(job, suite, workload))
+        for suite, workload in _workloads(operator)
+    ]
 
 
-def _listed(failures: dict[str, str]) -> str:
-    return "; ".join(f"{name}: {failure[:200]}" for name, failure in failures.items())
-
-
-def _write(path: pathlib.Path, content: Any) -> None:
-    with atomic_write(path) as file:
-        file.write(json.dumps(content, indent=2).encode() + b"\n")
+# Each stage's name, its jobs, its fraction of the time that is left when it starts, and whether the
+# trial fails unless all of those jobs have run.
+_STAGES = (
+    ("check", _check_jobs, 1 / 3, True),
+    ("tune", _tune_jobs, 0.6, False),
+    ("bench", _bench_jobs, 1, False),
+)
 
 
 def trial(folder: pathlib.Path, operator: str | None, seconds: float) -> bool:
-    """Leaves tuning.json and bench.json in `folder`. True if all was checked and nothing failed.
+    """Runs the three stages, and writes tuning.json and bench.json into `folder`.
 
-    This process touches no device, which its workers could then not have.
+    Only the workers use the device, or list the suites, which needs it. If this process opened the
+    device, they could not.
+
+    Returns:
+        True if every operator was checked and nothing failed.
     """
     tune.save(folder / "tuning.json", [])
     (folder / "bench.json").unlink(missing_ok=True)
     deadline, lines, passed = time.monotonic() + seconds, [], True
-    patience = max(_PATIENCE_SECONDS, seconds / 6)
-    stages = (("check", _checks, 1 / 3), ("tune", _tunings, 0.6), ("bench", _benchmarks, 1))
-    for stage, lister, share_of_the_rest in stages:
+    job_timeout = max(_MIN_JOB_TIMEOUT_SECONDS, seconds / 6)
+    for stage, list_jobs, fraction, must_finish in _STAGES:
         print(f"== {stage}", flush=True)
-        allowed = (deadline - time.monotonic()) * share_of_the_rest
-        report = supervise(functools.partial(lister, folder, operator), allowed, patience)
-        lines.append(f"{stage}: {len(report.finished)} passed, {len(report.failed)} failed")
-        lines += [f"  FAILED {name}: {failure}" for name, failure in report.failed.items()]
-        lines += [f"  no time for {name}" for name in report.not_reached]
-        passed &= not report.failed and not (stage == "check" and report.not_reached)
+        allowed = (deadline - time.monotonic()) * fraction
+        summary = supervise(functools.partial(list_jobs, folder, operator), allowed, job_timeout)
+        lines.append(f"{stage}: {len(summary.passed)} passed, {len(summary.failed)} failed")
+        lines += [f"  FAILED {name}: {failure}" for name, failure in summary.failed.items()]
+        lines += [f"  not run, for lack of time: {name}" for name in summary.not_reached]
+        passed &= not summary.failed and not (must_finish and summary.not_reached)
     print("== summary", *lines, f"tuning.json and bench.json are in {folder}", sep="\n")
     return passed

@@ -1,11 +1,11 @@
-"""The tuner: tries each implementation and tiling of a call, and keeps the fastest right one."""
+"""The `tune` command: finds the fastest correct implementation and tiling of each call."""
 
 import dataclasses
 import math
 import pathlib
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,129 +18,141 @@ from jax_ascend_ops.core.errors import UnsupportedError
 from jax_ascend_ops.core.explain import equations_of
 from jax_ascend_ops.core.implementations import ImplementationName, compiled_for
 from jax_ascend_ops.core.operator import Call, Knobs, Request
+from jax_ascend_ops.core.types import Array, ArrayType
 from jax_ascend_ops.harness import bench, timing
-from jax_ascend_ops.harness.suite import Workload
+from jax_ascend_ops.harness.suite import InputSets, Timed, Workload
 from jax_ascend_ops.testing.comparison import compare
+from jax_ascend_ops.testing.outcome import describe_error
 
-# A candidate must beat the built-in choice by this factor, or noise would pick the winners.
-_MARGIN = 1.03
+# A candidate must beat the default by this factor. A smaller difference is likely to be noise.
+_MIN_SPEEDUP = 1.03
 
 
-class Outcome(NamedTuple):
-    """The winners of some calls, and for each candidate that was wrong or raised, how."""
+class TuningResult(NamedTuple):
+    """An entry for each call that was tuned, and the error of each candidate that failed."""
 
     entries: list[tuning.Entry]
     failures: dict[str, str]
 
 
 def candidates(call: Call, device: Device) -> dict[str, tuning.Entry]:
-    """By name, each distinct way to run `call`: the built-in choice, the other, then the sweeps."""
+    """Each distinct way to run `call` on `device`, by a label for printing.
+
+    The automatic choice comes first, then the other implementation, then the sweeps of both.
+    """
     with tuning.using(()):
-        usual = choose(call, device).implementation.name
+        default = choose(call, device).implementation.name
     operator = call.operator
     backends = {
         each.name: operator.backend(each) for each in compiled_for(device) if operator.has(each)
     }
-    order = sorted(backends, key=lambda name: name != usual)
-    settings: list[tuple[ImplementationName, Knobs]] = [(name, {}) for name in order]
-    settings += [(name, knobs) for name in order for knobs in backends[name].sweep]
-    found, seen = {}, set()
+    names = sorted(backends, key=lambda name: name != default)
+    settings: list[tuple[ImplementationName, Knobs]] = [(name, {}) for name in names]
+    settings += [(name, knobs) for name in names for knobs in backends[name].sweep]
+    found, seen = {}, []
     for name, knobs in settings:
         request = Request(name, tuple(knobs.items()))
         try:
             tiling = choose(dataclasses.replace(call, request=request), device).tiling
         except UnsupportedError:
             continue
-        if (name, repr(tiling)) not in seen:
-            seen.add((name, repr(tiling)))
+        if (name, tiling) not in seen:
+            seen.append((name, tiling))
             label = " ".join([name, *(f"{knob}={value}" for knob, value in knobs.items())])
             found[label] = tuning.Entry.of(call, device, name, knobs)
     return found
 
 
-def winner(seconds: Mapping[str, float], usual: str) -> str:
+def best_candidate(seconds: Mapping[str, float], default: str) -> str:
+    """The fastest candidate if it clearly beats `default` or that failed, and else `default`."""
     fastest = min(seconds, key=seconds.__getitem__)
-    return fastest if seconds[fastest] * _MARGIN < seconds.get(usual, math.inf) else usual
+    return fastest if seconds[fastest] * _MIN_SPEEDUP < seconds.get(default, math.inf) else default
 
 
-def calls_in(workload: Workload, arrays: Sequence[Any]) -> Iterator[Call]:
+def calls_in(workload: Workload, arrays: Sequence[Array | ArrayType]) -> Iterator[Call]:
+    """The workload's operator calls in program order, without internal steps."""
     for equation in equations_of(workload.program(None).trace(*arrays).jaxpr.jaxpr):
         if equation.primitive is operator_p and not equation.params["call"].operator.is_internal:
             yield equation.params["call"]
 
 
 def tune_workload(
-    workload: Workload, known: Sequence[tuning.Entry], rounds: int, seconds: float = math.inf
-) -> Outcome:
-    """Tunes each call in `workload` that is not `known`. After `seconds` no sweep goes on."""
-    deadline, device, inputs = time.monotonic() + seconds, local_device(), workload.inputs()
-    outcome, expected = Outcome([], {}), None
+    workload: Workload,
+    already_tuned: Sequence[tuning.Entry],
+    rounds: int,
+    sweep_seconds: float = math.inf,
+) -> TuningResult:
+    """Tunes each call in `workload` that has a choice and is not `already_tuned`.
+
+    Once `sweep_seconds` have passed, only the default tiling of each implementation is tried.
+    """
+    deadline, device, inputs = time.monotonic() + sweep_seconds, local_device(), workload.inputs()
+    result, expected = TuningResult([], {}), None
     calls = list(calls_in(workload, inputs[0]))
-    # Calls that are not yet tuned run on XLA, so that a faulty kernel fails no other's candidates.
-    by_xla = [tuning.Entry.of(call, device, "xla", {}) for call in calls]
+    # Calls that are not tuned yet run on XLA, so that a faulty kernel of one call does not fail
+    # the candidates of another. Later entries override these.
+    on_xla = [tuning.Entry.of(call, device, "xla", {}) for call in calls]
     for call in calls:
-        settled, options = [*known, *outcome.entries], candidates(call, device)
-        if len(options) < 2 or any(entry.is_for(call) for entry in settled):
+        tuned, options = [*already_tuned, *result.entries], candidates(call, device)
+        if len(options) < 2 or any(entry.is_for(call) for entry in tuned):
             continue
         if expected is None:
-            reference = timing.in_turn(workload.program("reference"), inputs, workload.donated)
+            reference = timing.cycling_call(workload.program("reference"), inputs, workload.donated)
             expected = jax.tree.map(np.array, reference())
-        contenders = {}
+        correct = {}
         for label, entry in options.items():
             if entry.knobs and time.monotonic() > deadline:
                 break
+            entries = [*on_xla, *tuned, entry]
             try:
-                contenders[label] = _checked(workload, inputs, [*by_xla, *settled, entry], expected)
-            except Exception as error:  # one broken candidate must not cost the others
-                failure = f"{type(error).__name__}: {error}"
-                outcome.failures[f"{call.operator.name} by {label}"] = failure
-                print(
-                    f"{workload.name}: {call.operator.name} by {label} FAILED {failure[:500]}",
-                    flush=True,
-                )
-        if contenders:
-            medians = bench.median_seconds(contenders, rounds)
-            best = winner(medians, usual=next(iter(options)))
-            outcome.entries.append(dataclasses.replace(options[best], seconds=medians))
+                correct[label] = _compile_and_check(workload, inputs, entries, expected)
+            except Exception as error:  # One broken candidate must not stop the others.
+                candidate, failure = f"{call.operator.name} with {label}", describe_error(error)
+                result.failures[candidate] = failure
+                print(f"{workload.name}: {candidate} FAILED {failure[:500]}", flush=True)
+        if correct:
+            seconds = bench.median_seconds(correct, rounds)
+            best = best_candidate(seconds, default=next(iter(options)))
+            result.entries.append(dataclasses.replace(options[best], seconds=seconds))
             print(f"{workload.name}: {call.operator.name}")
-            for label, median in medians.items():
-                print(f"  {label:<40}{median * 1e3:>9.3f} ms{'  wins' * (label == best)}")
-    return outcome
+            for label, median in seconds.items():
+                print(f"  {label:<40}{median * 1e3:>9.3f} ms{'  chosen' if label == best else ''}")
+    return result
 
 
-def _checked(
-    workload: Workload, inputs: Any, entries: Sequence[tuning.Entry], expected: Any
-) -> timing.Contender:
-    """Compiled as for a user who loads `entries`. Raises if its result is wrong."""
+def _compile_and_check(
+    workload: Workload, inputs: InputSets, entries: Sequence[tuning.Entry], expected: object
+) -> Timed:
+    """Compiles the workload as for a user who has loaded `entries`. Raises if it is wrong."""
     with tuning.using(entries):
         program = workload.program(None).lower(*inputs[0]).compile()
-    contender = timing.in_turn(program, inputs, workload.donated)
-    if mismatch := compare(contender(), expected, workload.tolerance).mismatch:
+    function = timing.cycling_call(program, inputs, workload.donated)
+    if mismatch := compare(function(), expected, workload.tolerance).mismatch:
         raise ValueError(f"wrong result: {mismatch}")
-    return contender
+    return function
 
 
 def save(path: pathlib.Path, entries: Sequence[tuning.Entry]) -> None:
-    """Adds `entries` to the file. They replace only those for the same device and call."""
-    before = tuning.read(path) if path.is_file() else []
-    merged = {(each.device, each.call, *each.extents): each for each in (*before, *entries)}
+    """Adds `entries` to the file, replacing any for the same device, call and extents."""
+    existing = tuning.read(path) if path.is_file() else []
+    merged = {(each.device, each.call, *each.extents): each for each in (*existing, *entries)}
     tuning.write(path, list(merged.values()))
 
 
 def tune(workloads: Iterable[Workload], path: pathlib.Path, rounds: int) -> bool:
-    """Saves after every workload. Returns whether nothing failed."""
-    save(path, [])  # so that a file of another kind is refused at once
+    """Tunes the workloads, and saves after each one. Returns True if nothing failed."""
+    save(path, [])  # If `path` is some other kind of file, this raises before any work is done.
     entries: list[tuning.Entry] = []
     passed = True
     for workload in workloads:
         try:
-            outcome = tune_workload(workload, entries, rounds)
+            result = tune_workload(workload, entries, rounds)
         except Exception as error:
-            print(f"{workload.name} FAILED {type(error).__name__}: {error}", flush=True)
+            print(f"{workload.name} FAILED {describe_error(error)}", flush=True)
             passed = False
             continue
-        entries += outcome.entries
-        passed &= not outcome.failures
+        entries += result.entries
+        passed &= not result.failures
         save(path, entries)
-    print(f"saved {len(entries)} winners; to use them, call jao.load_tuning({str(path)!r})")
+    print(f"tuned {len(entries)} calls; to use the results, call jao.load_tuning({str(path)!r})")
     return passed

@@ -1,4 +1,4 @@
-"""Differential testing: compares implementations with each other on your own arrays."""
+"""Differential testing: compares the implementations of an operator on your own arrays."""
 
 from jax_ascend_ops.testing.api import Report, assert_agree, compare, default_tolerance
 from jax_ascend_ops.testing.comparison import Tolerance

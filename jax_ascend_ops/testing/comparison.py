@@ -1,23 +1,31 @@
-"""Comparing results, and saying how they differ."""
+"""Compares results within a tolerance, and describes how they differ."""
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 
 @dataclasses.dataclass(frozen=True)
 class Tolerance:
-    """How far a float may be from the expected one: the sum of three terms. Default: exact.
+    """How far a floating-point result may be from the expected one.
+
+    An element passes if `|actual - expected|` is at most
+    `ulps * ulp(expected) + absolute + of_largest * max(|expected|)`. With all three terms zero,
+    which is the default, the values must be equal and zeros must have the same sign.
 
     Attributes:
-        ulps: Units in the last place of the expected value.
+        ulps: Units in the last place of the expected element, in the result's dtype.
         absolute: A fixed distance.
-        of_largest: A share of the expected array's largest finite magnitude, for sums that cancel.
+        of_largest: A fraction of the largest finite magnitude in the expected array. It allows for
+            sums whose terms cancel.
+
+    Raises:
+        ValueError: If a term is negative or NaN.
     """
 
     ulps: float = 0
@@ -35,42 +43,51 @@ EXACT = Tolerance()
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """`error` is the largest difference between finite values; `mismatch` is None for a match."""
+    """How two results compare.
+
+    Attributes:
+        error: The largest absolute difference between finite values.
+        mismatch: A description of what is out of tolerance, or None if nothing is.
+    """
 
     error: float
     mismatch: str | None
 
 
 def compare(
-    actual: Any, expected: Any, tolerance: Tolerance | Callable[[np.dtype], Tolerance]
+    actual: object, expected: object, tolerance: Tolerance | Callable[[np.dtype], Tolerance]
 ) -> Comparison:
-    """Compares two pytrees of arrays, with one tolerance or that of each one's dtype.
+    """Compares two pytrees of arrays. NaN matches NaN.
 
-    NaN matches NaN, and exact floats must agree in sign.
+    Args:
+        tolerance: One for all arrays, or a function that gives the one for a dtype.
     """
-    got, wanted = map(jax.tree.leaves_with_path, (actual, expected))
-    if len(got) != len(wanted):
-        return Comparison(np.inf, f"{len(got)} results, expected {len(wanted)}")
+    actual_leaves, expected_leaves = map(jax.tree.leaves_with_path, (actual, expected))
+    if len(actual_leaves) != len(expected_leaves):
+        return Comparison(np.inf, f"{len(actual_leaves)} results, expected {len(expected_leaves)}")
     error, mismatches = 0.0, []
-    for (path, x), (wanted_path, y) in zip(got, wanted, strict=True):
-        if _dict_keys(path) != _dict_keys(wanted_path):
-            names = map(jax.tree_util.keystr, (path, wanted_path))
-            return Comparison(np.inf, "got result{}, expected result{}".format(*names))
+    for (path, x), (expected_path, y) in zip(actual_leaves, expected_leaves, strict=True):
+        if _dict_keys(path) != _dict_keys(expected_path):
+            return Comparison(np.inf, f"got {_name(path)}, expected {_name(expected_path)}")
         x, y = np.asarray(x), np.asarray(y)
         leaf = _compare_arrays(x, y, tolerance(y.dtype) if callable(tolerance) else tolerance)
         error = max(error, leaf.error)
         if leaf.mismatch:
-            mismatches.append(f"result{jax.tree_util.keystr(path)}: {leaf.mismatch}")
+            mismatches.append(f"{_name(path)}: {leaf.mismatch}")
     return Comparison(error, "; ".join(mismatches) or None)
 
 
-def _dict_keys(path: Any) -> list[Any]:
-    """Lists, tuples and named tuples may stand for each other."""
+def _name(path: jax.tree_util.KeyPath) -> str:
+    return f"result{jax.tree_util.keystr(path)}"
+
+
+def _dict_keys(path: jax.tree_util.KeyPath) -> list[Hashable]:
+    """The part of a path that must match. Lists, tuples and named tuples are interchangeable."""
     return [step.key for step in path if isinstance(step, jax.tree_util.DictKey)]
 
 
-def unit_in_last_place(values: np.ndarray, dtype: Any) -> np.ndarray:
-    """The spacing of `dtype` at each of the float64 `values`."""
+def unit_in_last_place(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """The distance between neighbouring numbers of `dtype` at each of the float64 `values`."""
     info = jnp.finfo(dtype)
     exponents = np.frexp(np.maximum(np.abs(values), float(info.tiny)))[1]
     return np.ldexp(1.0, exponents - 1 - info.nmant)
@@ -78,46 +95,50 @@ def unit_in_last_place(values: np.ndarray, dtype: Any) -> np.ndarray:
 
 def _compare_arrays(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> Comparison:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        got, wanted = (f"{x.dtype}{list(x.shape)}" for x in (actual, expected))
-        return Comparison(np.inf, f"got {got}, expected {wanted}")
+        actual_type, expected_type = (f"{x.dtype}{list(x.shape)}" for x in (actual, expected))
+        return Comparison(np.inf, f"got {actual_type}, expected {expected_type}")
     if actual.dtype.kind == "c":
-        parts = (np.stack([x.real, x.imag], -1) for x in (actual, expected))
-        return _compare_arrays(next(parts), next(parts), tolerance)
-    # Only elements whose bits differ are looked at, as arrays may be large.
-    shape, width = actual.shape, actual.dtype.itemsize
-    bits = np.dtype(f"u{width}" if width <= 8 else f"V{width}")
-    places = np.flatnonzero(actual.view(bits) != expected.view(bits))
-    if not places.size:
+        actual, expected = (np.stack([x.real, x.imag], -1) for x in (actual, expected))
+
+    # Arrays may be large, so only the elements whose bits differ are converted to float64.
+    shape, itemsize = actual.shape, actual.dtype.itemsize
+    bits = np.dtype(f"u{itemsize}" if itemsize <= 8 else f"V{itemsize}")
+    positions = np.flatnonzero(actual.view(bits) != expected.view(bits))
+    if not positions.size:
         return Comparison(0.0, None)
     with np.errstate(invalid="ignore"):
-        floor = tolerance.absolute
+        absolute = tolerance.absolute
         if tolerance.of_largest:
-            sizes = np.abs(expected.astype(np.float32) if width < 4 else expected)
-            floor += tolerance.of_largest * float(sizes.max(where=np.isfinite(sizes), initial=0))
-        actual, expected = actual.reshape(-1)[places], expected.reshape(-1)[places]
+            absolute += tolerance.of_largest * _largest_finite_magnitude(expected)
+        actual, expected = actual.reshape(-1)[positions], expected.reshape(-1)[positions]
         a, b = actual.astype(np.float64), expected.astype(np.float64)
-        finite = np.isfinite(a) & np.isfinite(b)
-        distance = np.where(finite, np.abs(a - b), 0)
-        wrong = actual != expected
+        is_finite = np.isfinite(a) & np.isfinite(b)
+        distance = np.where(is_finite, np.abs(a - b), 0)
+        is_wrong = actual != expected
         if jnp.issubdtype(actual.dtype, jnp.floating):
-            allowed = floor + tolerance.ulps * unit_in_last_place(b, actual.dtype)
-            close = finite & (distance <= allowed)
+            allowed = absolute + tolerance.ulps * unit_in_last_place(b, actual.dtype)
+            is_close = is_finite & (distance <= allowed)
             if tolerance == EXACT:
-                close &= np.signbit(a) == np.signbit(b)
-            wrong = ~(close | (~finite & (a == b)) | (np.isnan(a) & np.isnan(b)))
+                is_close &= np.signbit(a) == np.signbit(b)
+            is_wrong = ~(is_close | (~is_finite & (a == b)) | (np.isnan(a) & np.isnan(b)))
     error = float(distance.max())
-    if not wrong.any():
+    if not is_wrong.any():
         return Comparison(error, None)
 
-    def describe(k: Any) -> str:
-        at = np.unravel_index(places[k], shape)
-        return f"{list(map(int, at))} (got {actual[k]!s}, expected {expected[k]!s})"
+    def describe(k: np.intp) -> str:
+        index = np.unravel_index(positions[k], shape)
+        return f"{list(map(int, index))} (got {actual[k]!s}, expected {expected[k]!s})"
 
-    first = describe(wrong.argmax())
-    mismatch = f"{wrong.sum()} of {math.prod(shape)} elements differ, first at {first}"
-    if (wrong & finite).any():
-        excess = np.where(wrong & finite, distance, -1)
-        mismatch += f", most by {excess.max():.3g} at {describe(excess.argmax())}"
-    if special := (wrong & ~finite).sum():
-        mismatch += f", {special} of them with NaN or infinity"
+    first = describe(is_wrong.argmax())
+    mismatch = f"{is_wrong.sum()} of {math.prod(shape)} elements differ, first at {first}"
+    if (is_wrong & is_finite).any():
+        errors = np.where(is_wrong & is_finite, distance, -1)
+        mismatch += f", largest difference {errors.max():.3g} at {describe(errors.argmax())}"
+    if not_finite := (is_wrong & ~is_finite).sum():
+        mismatch += f", {not_finite} of them with NaN or infinity"
     return Comparison(error, mismatch)
+
+
+def _largest_finite_magnitude(x: np.ndarray) -> float:
+    magnitudes = np.abs(x.astype(np.float32) if x.dtype.itemsize < 4 else x)
+    return float(magnitudes.max(where=np.isfinite(magnitudes), initial=0))

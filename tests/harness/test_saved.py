@@ -14,19 +14,16 @@ from tests.support import ROOT, assert_matches, on_cpu_only
 RELEASED = ROOT / "tests/data/check_v1.npz"
 
 
-def test_narrow_floats_survive_in_the_file(tmp_path):
+def test_bfloat16_and_fp8_keep_their_bits_in_the_file(tmp_path):
     every_byte = np.arange(256, dtype=np.uint8)
     dtypes = jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float8_e8m0fnu, np.float16
     arrays = [every_byte.view(dtype).reshape(2, -1).T for dtype in dtypes]
     arrays += [np.array(True), np.zeros((0, 3), np.int32)]
     path = tmp_path / "no suffix"
     saved.write(path, saved.Recording("here", None, [saved.SavedCase("op", "a", arrays, [], [])]))
-    for got, wanted in zip(saved.read(path).cases[0].inputs, arrays, strict=True):
-        assert (got.dtype, got.shape, got.tobytes()) == (
-            wanted.dtype,
-            wanted.shape,
-            wanted.tobytes(),
-        )
+    for actual, expected in zip(saved.read(path).cases[0].inputs, arrays, strict=True):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        assert actual.tobytes() == expected.tobytes()
     assert {x.dtype.name for x in np.load(path, allow_pickle=False).values()} == {"uint8"}
 
 
@@ -45,6 +42,8 @@ def test_replay_finds_a_machine_that_differs(tmp_path, capsys, part):
 
 
 def with_manifest(**changes):
+    """A function that rewrites some fields of a file's manifest."""
+
     def change(path):
         entries = dict(np.load(path))
         manifest = json.loads(entries["manifest"].tobytes()) | changes
@@ -60,24 +59,24 @@ def flip_a_byte(path):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("damage", "message"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-100]), "truncated or damaged"),
         (lambda path: path.write_bytes(b""), "truncated or damaged"),
         (flip_a_byte, "damaged"),
-        (lambda path: path.write_text("{}"), "not a file of `check --save`: it is no .npz"),
+        (lambda path: path.write_text("{}"), "not written by `check --save`: it is not an .npz"),
         (lambda path: np.savez(path, x=np.ones(3)), "it has no manifest"),
-        (lambda path: np.savez(path, manifest=np.array([{}])), "not a file of `check --save`"),
+        (lambda path: np.savez(path, manifest=np.array([{}])), "not written by `check --save`"),
         (with_manifest(format="other"), 'its "format" is not'),
         (with_manifest(version=2), "format version 2, and this release reads up to 1"),
-        (with_manifest(cases=[]), "has no case"),
+        (with_manifest(cases=[]), "has no cases"),
         (lambda path: path.unlink(), "No such file"),
     ],
 )
-def test_a_file_that_cannot_be_used(tmp_path, capsys, spoil, message):
+def test_an_unusable_file_exits_with_status_2(tmp_path, capsys, damage, message):
     path = tmp_path / "cases.npz"
     path.write_bytes(RELEASED.read_bytes())
-    spoil(path)
+    damage(path)
     with pytest.raises(SystemExit, match="2"):
         cli.main(["check", "--against", str(path)])
     assert message in capsys.readouterr().err
@@ -91,7 +90,9 @@ def test_a_case_from_a_later_release_fails(capsys):
 
 def test_every_released_case_is_still_there():
     known = {(suite.operator, case.name) for suite in all_suites() for case in suite.cases}
-    assert len(known) == sum(len(suite.cases) for suite in all_suites()), "a name stands twice"
+    assert len(known) == sum(len(suite.cases) for suite in all_suites()), (
+        "two cases have the same name"
+    )
     assert {(case.operator, case.name) for case in saved.read(RELEASED).cases} <= known
 
 

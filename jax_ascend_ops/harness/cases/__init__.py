@@ -1,6 +1,7 @@
-"""One module for each operator family, each with a list `SUITES`. They need no registering.
+"""Check cases and benchmark workloads: a module for each operator family, with a list `SUITES`.
 
-Modules whose names start with an underscore are their helpers.
+The modules are discovered, so a new one needs no registration. Those whose names start with an
+underscore hold shared code, and are skipped.
 """
 
 import functools
@@ -12,8 +13,7 @@ from jax_ascend_ops.harness.suite import Suite
 
 @functools.cache
 def all_suites() -> tuple[Suite, ...]:
-    names = sorted(
-        module.name for module in pkgutil.iter_modules(__path__) if module.name[0] != "_"
-    )
-    modules = [importlib.import_module(f"{__name__}.{name}") for name in names]
+    """The suites of all families. Some sizes depend on the device, so this starts JAX's backend."""
+    names = sorted(module.name for module in pkgutil.iter_modules(__path__))
+    modules = [importlib.import_module(f"{__name__}.{n}") for n in names if not n.startswith("_")]
     return tuple(suite for module in modules for suite in module.SUITES)

@@ -1,4 +1,4 @@
-"""jao.testing."""
+"""The public functions of `jao.testing`."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,13 +21,14 @@ def test_named_implementations_pass_or_decline():
     statuses = {name: outcome.status for name, outcome in report.outcomes.items()}
     assert statuses == {None: "passed", "xla": "passed", "interpret_tpu": "declined"}
     assert report.ok
-    assert "multiple of 128" in repr(report)
+    assert "128" in report.outcomes["interpret_tpu"].detail
+    assert report.outcomes["interpret_tpu"].detail in repr(report)
     with pytest.raises(AssertionError, match="interpret_tpu  declined"):
         testing.assert_agree(jao.embedding_bag, TABLE, INDICES, implementations=statuses.keys())
     assert not testing.compare(jao.embedding_bag, TABLE, INDICES, implementations="interpret_tpu")
 
 
-def test_functions_of_ones_own():
+def test_a_users_own_functions_are_compared_too():
     mine = {
         "right": lambda table, indices: table[indices].mean(1),
         "wrong": lambda table, indices: table[indices[:, 0]],
@@ -56,7 +57,7 @@ def test_functions_of_ones_own():
         (np.complex64, 64, 64 + 1j),
     ],
 )
-def test_tolerances_by_dtype(dtype, near, far):
+def test_default_and_given_tolerances_by_dtype(dtype, near, far):
     def agrees(value, **options):
         def function(implementation):
             return np.array([64 if implementation == "reference" else value]).astype(dtype)
@@ -70,7 +71,7 @@ def test_tolerances_by_dtype(dtype, near, far):
     assert agrees(near, tolerance=testing.Tolerance()) == (near == 64)
 
 
-def test_donated_arrays_are_not_lost():
+def test_the_callers_arrays_survive_donation():
     cache, x = jao.IndexerCache.empty(2, 4, 32), np.ones((1, 32), np.float32)
     testing.assert_agree(jao.IndexerCache.write, cache, x, np.int32([3]), donate=True)
     assert not cache.read([3]).any()
