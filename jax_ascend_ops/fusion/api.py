@@ -1,77 +1,147 @@
-"""`fuse`."""
+"""The public functions `fuse` and `matmul`."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
+from jax.tree_util import PyTreeDef
 
 from jax_ascend_ops.core.device import named_device
 from jax_ascend_ops.core.explain import uses_several_devices
 from jax_ascend_ops.core.implementations import ImplementationName
+from jax_ascend_ops.core.infer_shapes import with_shape_rule
 from jax_ascend_ops.core.operator import Request
-from jax_ascend_ops.fusion.derivatives import run_region
-from jax_ascend_ops.fusion.partitioner import Template
-from jax_ascend_ops.fusion.plan import Plan, plan
-from jax_ascend_ops.fusion.program import BODY_PARAMETERS, Environment, Step
-from jax_ascend_ops.fusion.region import Region
-from jax_ascend_ops.fusion.schedule import Schedule, schedule
+from jax_ascend_ops.core.types import ArrayLike, PyTree
+from jax_ascend_ops.fusion import checks, operator
+from jax_ascend_ops.fusion.partitioner import Template, TemplateName
+from jax_ascend_ops.fusion.plan import Plan, make_plan
+from jax_ascend_ops.fusion.tracing.run import run_schedule
+from jax_ascend_ops.fusion.tracing.schedule import Schedule, make_schedule
 
-# True while `fuse` traces a function. Inner calls of `fuse` and `matmul` that ask for nothing
-# particular then show their plain steps, so that the outer one can fuse across them.
-being_fused = jax.make_user_context(False)
+# True while `fuse` traces a function. Nested calls of `fuse` and `matmul` that name no template or
+# implementation then trace as plain JAX ops, so that the outer call can fuse across them.
+_inline_nested_calls = jax.make_user_context(False)
 
 _ARRAY_TYPES = (jax.Array, jax.Ref, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
-def fuse(
-    fn: Callable[..., Any],
+@with_shape_rule(checks.matmul_shape_rule)
+def matmul(
+    x1: ArrayLike,
+    x2: ArrayLike,
+    bias: ArrayLike | None = None,
     *,
-    template: str | None = None,
+    transpose_x1: bool = False,
+    transpose_x2: bool = False,
+    relu: bool = False,
     implementation: ImplementationName | None = None,
-) -> "Fused":
-    """`fn`, with each matmul and the elementwise work on its result in one kernel.
+) -> jax.Array:
+    """Computes `y = x1 @ x2 + bias`, as CANN's MatMul, MatMulBias and their Batch forms do.
 
-    The result gives what `fn` gives, and has the same derivatives, custom ones included. What
-    cannot be fused runs as it would have; `.plan(*args)` says what and why.
+    The products and the bias are summed in float32, and the sum is rounded once. Precision follows
+    `jax.default_matmul_precision`. The function is differentiable in forward and reverse mode.
 
     Args:
-        fn: Any JAX function. It is jit-compiled: the arrays among the leaves of its arguments are
-            traced. All other leaves are static, so they must be hashable and must not change.
-        template: None for the best one, or "UBFuse" (the epilogue runs on each tile on chip),
-            "Common" (on the stored product) or "Fixpip" (regions get no epilogue).
-        implementation: None to choose automatically, or "reference", "xla", "pallas_cpu", ...
-            It applies to every region.
+        x1: [..., M, K], in float32, bfloat16 or float16.
+        x2: [..., K, N], in the dtype of `x1`. The batch axes of the two broadcast as in NumPy.
+        bias: [N] or [1, N], in any of the three dtypes, or None.
+        transpose_x1: Whether `x1` is given as [..., K, M].
+        transpose_x2: Whether `x2` is given as [..., N, K].
+        relu: Whether to return `max(y, 0)`.
+        implementation: None to choose automatically, or "reference", "xla", "pallas_gpu", ...
+
+    Returns:
+        [..., M, N], in the dtype of `bias` if there is one, and otherwise in that of `x1`.
+
+    Raises:
+        TypeError: If a dtype is not supported, or those of `x1` and `x2` differ.
+        ValueError: If the shapes do not fit together.
+        UnsupportedError: If the named implementation does not support the call.
+    """
+    options = checks.as_matmul_options(transpose_x1, transpose_x2, relu)
+    operands = checks.as_matmul_operands(x1, x2, bias)
+    request = Request.of(implementation)
+    if _inline_nested_calls.value and request.name is None:
+        return operator.inline_matmul(options, *operands)
+    return operator.matmul(options, request, *operands)
+
+
+def fuse(
+    fn: Callable[..., PyTree],
+    *,
+    template: TemplateName | Template | None = None,
+    implementation: ImplementationName | None = None,
+) -> "Fused":
+    """Wraps `fn` so that each matmul and the elementwise ops on its result run in one kernel.
+
+    The wrapper returns what `fn` returns and has the same derivatives, custom ones included. Ops
+    that cannot be fused run in XLA as usual; `.plan(*args)` lists them and says why.
+
+    Args:
+        fn: Any JAX function. It is jit-compiled. Arrays among the leaves of its arguments are
+            traced. All other leaves are static, so they must be hashable and must not be mutated.
+        template: How the elementwise ops run. "UBFuse" runs them inside the matmul kernel, "Common"
+            runs them after the product has been written to memory, and "Fixpip" fuses none of them.
+            None picks UBFuse where a kernel supports it, and Common elsewhere.
+        implementation: None to choose automatically, or "reference", "xla", "pallas_gpu", ...
+            It applies to every matmul in `fn`.
+
+    Returns:
+        A function with the signature of `fn`, and with a `plan` method. It can decorate a method.
+
+    Raises:
+        TypeError: If `fn` is not callable.
+        ValueError: If `template` or `implementation` is unknown.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function; got {type(fn).__name__}")
-    return Fused(fn, _as_template(template), Request.of(implementation))
+    return Fused(fn, checks.as_template(template), Request.of(implementation))
 
 
-def _as_template(name: Any) -> Template | None:
-    if name is None:
-        return None
-    for template in Template:
-        if isinstance(name, str) and name.lower() == template.lower():
-            return template
-    raise ValueError(f"template must be None or one of {', '.join(Template)}; got {name!r}")
+class _StaticArguments(NamedTuple):
+    """The arguments of a call without their arrays. Equal ones give the same trace.
+
+    Attributes:
+        structure: The pytree structure of `(args, kwargs)`.
+        leaves: None for an array, and the `_cache_key` of any other leaf.
+    """
+
+    structure: PyTreeDef
+    leaves: tuple[tuple[object, str | type] | None, ...]
+
+    def restore(self, arrays: Sequence[jax.Array]) -> PyTree:
+        """`(args, kwargs)`, with these arrays filled in."""
+        remaining = iter(arrays)
+        leaves = [next(remaining) if key is None else key[0] for key in self.leaves]
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+class _Traced(NamedTuple):
+    jaxpr: ClosedJaxpr
+    schedule: Schedule
+    result_structure: PyTreeDef
 
 
 class Fused:
-    """What `fuse` returns."""
+    """A function whose matmuls are fused with the elementwise ops on their results; see `fuse`."""
 
-    def __init__(self, fn: Callable[..., Any], template: Template | None, request: Request) -> None:
+    def __init__(
+        self, fn: Callable[..., PyTree], template: Template | None, request: Request
+    ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._template, self._request = fn, template, request
 
-        def fused(static: Any, *arrays: Any) -> Any:
-            _, planned, structure = self._trace(static, arrays)
-            return jax.tree.unflatten(structure, _run(planned, request, *arrays))
+        def fused(static: _StaticArguments, *arrays: jax.Array) -> PyTree:
+            traced = self._trace(static, arrays)
+            results = run_schedule(traced.schedule, request, *arrays)
+            return jax.tree.unflatten(traced.result_structure, results)
 
         self._jitted = jax.jit(fused, static_argnums=0)
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         """Lets `@fuse` decorate a method."""
         if instance is None:
             return self
@@ -79,77 +149,65 @@ class Fused:
         bound.plan = functools.partial(self.plan, instance)
         return bound
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if being_fused.value and self._template is None and self._request.name is None:
-            return self._fn(*args, **kwargs)
-        return self._jitted(*_split(args, kwargs))
-
-    def plan(self, *args: Any, device: str | None = None, **kwargs: Any) -> Plan:
-        """How a call with these arguments runs. Nothing is computed or compiled.
-
-        Args:
-            *args: Arrays may be given as `jax.ShapeDtypeStruct`.
-            device: None for this machine's, or "cpu", "t4", "l4", "a100", "h100", "v5e" or "v6e".
+    def __call__(self, *args: object, **kwargs: object) -> PyTree:
+        """Returns `fn(*args, **kwargs)`.
 
         Raises:
-            UnsupportedError: If a named implementation could not run a region on `device`.
+            UnsupportedError: If the named implementation does not support one of the matmuls.
+        """
+        if _inline_nested_calls.value and self._template is None and self._request.name is None:
+            return self._fn(*args, **kwargs)
+        static, arrays = _split_arguments(args, kwargs)
+        return self._jitted(static, *arrays)
+
+    def plan(self, *args: object, device: str | None = None, **kwargs: object) -> Plan:
+        """Reports what a call with these arguments would fuse, and what it would not.
+
+        Nothing is computed or compiled, so the device need not be present.
+
+        Args:
+            *args: The function's arguments. Arrays may be given as `jax.ShapeDtypeStruct`.
+            device: None for this machine's, or "cpu", "t4", "l4", "a100", "h100", "v5e" or "v6e".
+            **kwargs: The function's keyword arguments.
+
+        Returns:
+            A record that prints as a report, and that draws its graphs in a notebook.
+
+        Raises:
+            UnsupportedError: If the named implementation could not run a matmul on `device`.
         """
         target = named_device(device)
-        static, *arrays = _split(args, kwargs)
-        jaxpr, planned, _ = self._trace(static, arrays)
-        spread = uses_several_devices(jaxpr.jaxpr, [*arrays, *jaxpr.consts])
-        return plan(planned, self._request, target, partitioned=spread)
+        static, arrays = _split_arguments(args, kwargs)
+        jaxpr, schedule, _ = self._trace(static, arrays)
+        partitioned = uses_several_devices(jaxpr.jaxpr, [*arrays, *jaxpr.consts])
+        return make_plan(schedule, self._request, target, partitioned=partitioned)
 
     def _trace(
-        self, static: Any, arrays: Sequence[Any], inlining: bool = True
-    ) -> tuple[Any, Schedule, Any]:
-        """The jaxpr, its schedule, and the structure of the results."""
-        structure, fixed = static
-
-        def of_arrays(*arrays: Any) -> Any:
-            remaining = iter(arrays)
-            leaves = [next(remaining) if each is None else each[0] for each in fixed]
-            args, kwargs = jax.tree.unflatten(structure, leaves)
+        self, static: _StaticArguments, arrays: Sequence[object], inline: bool = True
+    ) -> _Traced:
+        def of_arrays(*arrays: jax.Array) -> PyTree:
+            args, kwargs = static.restore(arrays)
             return self._fn(*args, **kwargs)
 
-        with being_fused(inlining):
+        with _inline_nested_calls(inline):
             jaxpr, results = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
-        planned = schedule(jaxpr, self._template)
-        if inlining and planned.hides_matmuls:  # which an inner call may have to fuse by itself
-            return self._trace(static, arrays, inlining=False)
-        return jaxpr, planned, jax.tree.structure(results)
+        schedule = make_schedule(jaxpr, self._template)
+        if inline and schedule.has_unreachable_matmul:
+            # A matmul in a loop, say, is out of this call's reach. It may have come from a nested
+            # `fuse`, so trace again and let nested calls do their own fusion.
+            return self._trace(static, arrays, inline=False)
+        return _Traced(jaxpr, schedule, jax.tree.structure(results))
 
 
-def _split(args: Any, kwargs: Any) -> list[Any]:
-    """All that is static, and then each array."""
+def _split_arguments(
+    args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[_StaticArguments, list[object]]:
+    """Separates the static part of a call's arguments from its arrays."""
     leaves, structure = jax.tree.flatten((args, kwargs))
-    fixed = tuple(None if isinstance(x, _ARRAY_TYPES) else _static_key(x) for x in leaves)
-    return [(structure, fixed), *(x for x in leaves if isinstance(x, _ARRAY_TYPES))]
+    keys = tuple(None if isinstance(x, _ARRAY_TYPES) else _cache_key(x) for x in leaves)
+    return _StaticArguments(structure, keys), [x for x in leaves if isinstance(x, _ARRAY_TYPES)]
 
 
-def _static_key(leaf: Any) -> tuple[Any, ...]:
-    """Equal only for leaves that trace alike, which 1 and True, or 0.0 and -0.0, do not."""
+def _cache_key(leaf: object) -> tuple[object, str | type]:
+    """The leaf, and a tag that tells apart 1 and True, or 0.0 and -0.0, which trace differently."""
     return leaf, repr(leaf) if isinstance(leaf, int | float | complex) else type(leaf)
-
-
-def _run(planned: Schedule, request: Request, *arrays: Any) -> list[Any]:
-    environment = Environment(zip(planned.program.inputs, arrays, strict=True))
-    for item in planned.items:
-        operands = environment.read(item.inputs)
-        if isinstance(item, Region):
-            results = run_region(item, request, operands)
-        elif item in planned.inner:
-            results = _call_with(
-                item, functools.partial(_run, planned.inner[item], request), operands
-            )
-        else:
-            results = item.bind(operands)
-        environment.write(item.outputs, results)
-    return environment.read(planned.program.outputs)
-
-
-def _call_with(call: Step, body: Callable[..., Any], operands: Sequence[Any]) -> Sequence[Any]:
-    """A checkpoint or a call with a custom derivative, around a new body."""
-    traced = jax.make_jaxpr(jax.jit(body))(*operands)  # the jit keeps any constants inside
-    new_body = traced.jaxpr if call.name == "remat2" else traced
-    return call.bind(operands, **{BODY_PARAMETERS[call.name]: new_body})

@@ -1,69 +1,94 @@
-"""Upstream's cube/vector partitioner. Plain Python; every pass is linear in the graph."""
+"""CANN's partitioner, which splits a graph into cube (matmul) and vector (elementwise) subgraphs.
+
+This module needs no JAX, and each pass takes time linear in the size of the graph.
+"""
 
 import collections
 import dataclasses
 import enum
 from collections.abc import Iterable
+from typing import Literal, TypeAlias
 
 from jax_ascend_ops.fusion.graph import Graph
 from jax_ascend_ops.fusion.nodes import Node
 
+TemplateName: TypeAlias = Literal["Fixpip", "Common", "UBFuse"]
+
 
 class Template(enum.StrEnum):
-    """How the cube's result reaches the vector code."""
+    """How a matmul's result reaches the elementwise ops after it. The names are CANN's.
 
-    Fixpip = "Fixpip"  # there is none: the cube writes the result itself
-    Common = "Common"  # through a Workspace in global memory
-    UBFuse = "UBFuse"  # tile by tile, while it is on chip
+    Attributes:
+        Fixpip: There are no such ops, and the matmul writes the result itself.
+        Common: The matmul writes its whole result to memory, and the ops read it back.
+        UBFuse: The ops run on each tile of the result while it is still on chip.
+    """
+
+    Fixpip = "Fixpip"
+    Common = "Common"
+    UBFuse = "UBFuse"
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """One way to run a graph. The vector subgraphs are listed first, but the cube runs first."""
+    """One way to run a graph.
+
+    Attributes:
+        template: How the subgraphs are connected.
+        graphs: The subgraphs. As in CANN, those with a matmul are listed last, but they run first.
+    """
 
     template: Template
     graphs: list[Graph]
 
 
 def partition(graph: Graph) -> list[Task]:
-    """The alternative schedules of `graph`, which is left as it is.
+    """Splits a graph after each matmul, and lists the ways in which the parts can run.
+
+    An input that both a matmul and the elementwise ops read appears in both parts.
+
+    Args:
+        graph: The graph, which is not modified.
 
     Returns:
-        Nothing if it has no cube node. [Fixpip] if it stays in one piece. Else [UBFuse, Common],
-        or [Common] if a Broadcast cannot be done while loading.
+        Alternative tasks, of which only one needs to run. There are none if the graph has no
+        matmul, and there is one Fixpip task if it stays in one piece. Otherwise there is a UBFuse
+        task and then a Common task. UBFuse is left out if a Broadcast of anything but a scalar
+        cannot be merged into a Load.
 
     Raises:
-        ValueError: If a Data is read by anything but a Load, a node leads to no Output, or the
-            cube and its consumers share a computation, so that they cannot be separated.
+        TypeError: If `graph` is not a `Graph`.
+        ValueError: If anything but a Load reads a Data, if a node is connected to no Output, or if
+            a matmul cannot be separated from its consumers because a computed value feeds both.
     """
     if not isinstance(graph, Graph):
         raise TypeError(f"partition takes a Graph; got {type(graph).__name__}")
     if not graph.has_cube:
         return []
-    _check_reads(graph)
-    work = graph.copy()
-    sinks = [node for node in work.nodes if node.op in ("Output", "Workspace") and node.inputs]
-    work, cube_loads = _cut(work)
-    work, original_names = _split_shared_inputs(work)
-    _fill_layouts(work)
+    _check_data_is_only_loaded(graph)
+    copy = graph.copy()
+    sinks = [node for node in copy.nodes if node.op in ("Output", "Workspace") and node.inputs]
+    copy, cube_loads = _cut(copy)
+    copy, original_names = _split_shared_inputs(copy)
+    _fill_layouts(copy)
     if cube_loads:
         starts = {*cube_loads, *sinks}
-        parts = _components(work, [node for node in work.nodes if node in starts])
+        parts = _components(copy, [node for node in copy.nodes if node in starts])
     else:
-        parts = _components(work, sorted(sinks, key=lambda node: node.name))
+        parts = _components(copy, sorted(sinks, key=lambda node: node.name))
     for part in parts:
         _restore_names(part, original_names)
         _check_separated(part, cube_loads)
     if len(parts) == 1:
         return [Task(Template.Fixpip, [Graph(f"{graph.name}_0", graph.axes, parts[0])])]
 
-    common = _ordered(graph, parts)
+    common = _as_subgraphs(graph, parts)
     on_chip = [_broadcast_while_loading(subgraph) for subgraph in common]
     tasks = [Task(Template.UBFuse, on_chip), Task(Template.Common, common)]
     return tasks[1:] if any(map(_broadcasts_a_tensor, on_chip)) else tasks
 
 
-def _check_reads(graph: Graph) -> None:
+def _check_data_is_only_loaded(graph: Graph) -> None:
     for node in graph.nodes:
         for source in node.inputs:
             if source.op == "Data" and node.op != "Load":
@@ -74,19 +99,19 @@ def _check_reads(graph: Graph) -> None:
 
 
 def _cut(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
-    """Routes each cube's result through a Workspace, unless it is simply stored once.
+    """Routes each cube's result through a Workspace, unless its only consumer is one Store.
 
-    Also returns, for each cube that was cut, the Load that reads its result back.
+    No edge joins the Workspace node that is written to the one that is read, so this splits the
+    graph. Also returns, for each cube that was cut, the Load that reads its result back.
     """
     consumers, nodes = graph.consumers(), []
     loads: dict[Node, Node] = {}
     for node in graph.nodes:
         node.inputs = tuple(loads.get(source, source) for source in node.inputs)
         nodes.append(node)
-        readers = consumers[node]
-        if node.kind != "cube" or [reader.op for reader in readers] in ([], ["Store"]):
+        if node.kind != "cube" or [consumer.op for consumer in consumers[node]] in ([], ["Store"]):
             continue
-        name, dtype, loops = node.name, node.dtype, readers[0].loops or node.loops
+        name, dtype, loops = node.name, node.dtype, consumers[node][0].loops or node.loops
         store = Node(f"{name}_Store", "Store", "store", (node,), dtype, node.layout, node.loops, {})
         written = Node(f"{name}_Workspace", "Workspace", None, (store,), dtype, node.layout, (), {})
         read = dataclasses.replace(written, inputs=(), attributes={})
@@ -101,7 +126,8 @@ def _cut(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
 def _split_shared_inputs(graph: Graph) -> tuple[Graph, dict[Node, str]]:
     """Gives the vector side its own copy of each Load, Scalar and Data that a cube uses too.
 
-    Also returns the original name of each copy.
+    A shared input would otherwise keep both sides in one component. The copies have temporary
+    names, so this also returns the original name of each.
     """
     cube_side: set[Node] = set()
     for node in reversed(graph.nodes):
@@ -134,6 +160,7 @@ def _split_shared_inputs(graph: Graph) -> tuple[Graph, dict[Node, str]]:
 
 
 def _fill_layouts(graph: Graph) -> None:
+    """Gives each Data that has no layout the layout, dtype and loops of its first Load."""
     for load in graph.nodes:
         for data in load.inputs:
             if data.op == "Data" and not data.layout.axis:
@@ -141,7 +168,7 @@ def _fill_layouts(graph: Graph) -> None:
 
 
 def _components(graph: Graph, starts: Iterable[Node]) -> list[list[Node]]:
-    """The nodes connected with each start, whatever the direction of the edges, in graph order."""
+    """The connected components, in the order of `starts`. Edge direction is ignored."""
     consumers = graph.consumers()
     part_of: dict[Node, list[Node]] = {}
     parts: list[list[Node]] = []
@@ -157,7 +184,7 @@ def _components(graph: Graph, starts: Iterable[Node]) -> list[list[Node]]:
                 pending += (*node.inputs, *consumers[node])
     for node in graph.nodes:
         if node not in part_of:
-            raise ValueError(f"the {node.op} {node.name!r} is connected with no Output")
+            raise ValueError(f"the {node.op} {node.name!r} is not connected to any Output")
         part_of[node].append(node)
     return parts
 
@@ -169,8 +196,8 @@ def _restore_names(part: list[Node], original_names: dict[Node, str]) -> None:
             node.name = original_names[node]
             if node.name in present:
                 raise ValueError(
-                    f"the input {node.name!r} cannot be split: something else, such as a shared "
-                    "computation, connects its cube side with its vector side"
+                    f"the input {node.name!r} cannot be split between the matmul and the "
+                    "elementwise ops, because something else, such as a computed value, feeds both"
                 )
 
 
@@ -179,13 +206,16 @@ def _check_separated(part: list[Node], cube_loads: dict[Node, Node]) -> None:
     for node in part:
         if cube_loads.get(node) in members:
             raise ValueError(
-                f"{node.name!r} cannot be separated from its consumers: they share a computation "
-                "that also feeds it"
+                f"{node.name!r} cannot be separated from its consumers, because a computed value "
+                "feeds both it and them"
             )
 
 
-def _ordered(graph: Graph, parts: list[list[Node]]) -> list[Graph]:
-    """The components as graphs over the axes that they use, those with a cube last."""
+def _as_subgraphs(graph: Graph, parts: list[list[Node]]) -> list[Graph]:
+    """Makes each component a graph, and puts those with a cube last.
+
+    A vector subgraph keeps the axes that it uses, and a cube subgraph those of its result.
+    """
     position = {name: i for i, name in enumerate(graph.axes)}
     subgraphs = []
     for number, part in enumerate(parts):
@@ -194,34 +224,39 @@ def _ordered(graph: Graph, parts: list[list[Node]]) -> list[Graph]:
         axes = {name: graph.axes[name] for name in sorted(used, key=position.__getitem__)}
         subgraph = Graph(f"{graph.name}_{number}", axes, part)
         if not cubes:
-            subgraph.nodes = _cube_readers_first(subgraph)
+            subgraph.nodes = _cube_consumers_first(subgraph)
         subgraphs.append(subgraph)
     return sorted(subgraphs, key=lambda subgraph: subgraph.has_cube)
 
 
-def _cube_readers_first(graph: Graph) -> list[Node]:
-    """A topological order in which what descends from a Workspace comes as soon as it can."""
+def _cube_consumers_first(graph: Graph) -> list[Node]:
+    """A topological order in which the descendants of a Workspace come as early as possible."""
     consumers = graph.consumers()
     urgent: set[Node] = set()
     for node in graph.nodes:
         if node.op == "Workspace" or not urgent.isdisjoint(node.inputs):
             urgent.add(node)
-    missing = {node: len(node.inputs) for node in graph.nodes}
+    inputs_pending = {node: len(node.inputs) for node in graph.nodes}
     sources = [node for node in graph.nodes if not node.inputs]
     first = collections.deque(node for node in sources if node in urgent)
-    later = [node for node in reversed(sources) if node not in urgent]  # a stack: chains stay whole
+    # This one is a stack, so that a chain of nodes stays together.
+    later = [node for node in reversed(sources) if node not in urgent]
     order = []
     while first or later:
         order.append(first.popleft() if first else later.pop())
-        for reader in consumers[order[-1]]:
-            missing[reader] -= 1
-            if not missing[reader]:
-                (first if reader in urgent else later).append(reader)
+        for consumer in consumers[order[-1]]:
+            inputs_pending[consumer] -= 1
+            if not inputs_pending[consumer]:
+                (first if consumer in urgent else later).append(consumer)
     return order
 
 
 def _broadcast_while_loading(subgraph: Graph) -> Graph:
-    """A copy in which Load → [Cast →] Broadcast is Nddma [→ Cast], on the vector side."""
+    """The UBFuse form of a subgraph, in which broadcasts on the vector side are merged into loads.
+
+    Nddma is CANN's name for a load that broadcasts. Load → Broadcast becomes Nddma, and
+    Load → Cast → Broadcast becomes Nddma → Cast.
+    """
     graph = subgraph.copy(f"{subgraph.name}_ub")
     if graph.has_cube:
         return graph
@@ -230,7 +265,7 @@ def _broadcast_while_loading(subgraph: Graph) -> Graph:
     for load in [node for node in graph.nodes if node.op == "Load"]:
         chain = [load]
         for op in ("Cast", "Broadcast"):
-            if [reader.op for reader in consumers[chain[-1]]] == [op]:
+            if [consumer.op for consumer in consumers[chain[-1]]] == [op]:
                 chain += consumers[chain[-1]]
         if chain[-1].op != "Broadcast":
             continue
@@ -246,5 +281,6 @@ def _broadcast_while_loading(subgraph: Graph) -> Graph:
 
 
 def _broadcasts_a_tensor(graph: Graph) -> bool:
+    """Whether a vector subgraph still broadcasts a non-scalar, which UBFuse cannot do."""
     sources = [node.inputs[0] for node in graph.nodes if node.op == "Broadcast"]
     return not graph.has_cube and any(n != 1 for node in sources for n in node.layout.repeats)

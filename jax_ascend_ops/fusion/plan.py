@@ -1,4 +1,4 @@
-"""What `fused.plan` returns."""
+"""The report that `Fused.plan` returns."""
 
 import collections
 import dataclasses
@@ -8,59 +8,72 @@ from collections.abc import Iterable
 
 import jax
 
-from jax_ascend_ops.core.choice import choose
+from jax_ascend_ops.core.choice import Choice, choose
 from jax_ascend_ops.core.device import Device
-from jax_ascend_ops.core.implementations import COMPILED_KERNELS, XLA
+from jax_ascend_ops.core.implementations import COMPILED_KERNELS, XLA, ImplementationName
 from jax_ascend_ops.core.operator import Call, Request
-from jax_ascend_ops.fusion import drawing
-from jax_ascend_ops.fusion.execution import MATMUL, Launch
+from jax_ascend_ops.fusion import drawing, xla
 from jax_ascend_ops.fusion.graph import Graph
+from jax_ascend_ops.fusion.operator import MATMUL
+from jax_ascend_ops.fusion.partitioned import FusionTiling, PartitionedGraph
 from jax_ascend_ops.fusion.partitioner import Task, Template
-from jax_ascend_ops.fusion.region import Region
-from jax_ascend_ops.fusion.schedule import Schedule
+from jax_ascend_ops.fusion.tracing.region import Region
+from jax_ascend_ops.fusion.tracing.schedule import Schedule
+
+_TEMPLATE_DESCRIPTIONS = {
+    Template.UBFuse: "the epilogue runs inside the matmul kernel",
+    Template.Common: "the product is written to memory, and the epilogue reads it back",
+    Template.Fixpip: "the matmul has no epilogue",
+}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class PlannedRegion:
-    """One matmul with its epilogue.
+    """How one region runs: a matmul and its epilogue, the elementwise ops on its result.
 
     Attributes:
-        graph: Before partition.
-        tasks: The alternatives that the partitioner offers.
-        template: Of the task that runs.
-        implementation: What runs it.
-        bytes_saved: Traffic to and from global memory that is spared, beside the Common template.
-        declined: For each other implementation or template, why it does not run.
+        signature: The shapes and dtypes of the region's inputs, and its ops.
+        graph: The region's graph before partitioning.
+        tasks: The ways to run it that `partition` found.
+        template: The template of the task that runs.
+        implementation: What runs it, such as "xla" or "pallas_gpu".
+        tiling: How a kernel divides the work, or None. It is for reading, and is not a stable
+            interface.
+        bytes_saved: The memory traffic that is avoided, compared with the Common template.
+        declined: For each other candidate, such as a kernel or a template, why it does not run.
     """
 
     signature: str
     graph: Graph
     tasks: list[Task]
     template: Template
-    implementation: str
+    implementation: ImplementationName
     tiling: object
     bytes_saved: int
     declined: dict[str, str]
 
     def __repr__(self) -> str:
-        offered = [f"{t.template} ({_count(len(t.graphs), 'graph')})" for t in self.tasks]
+        available = [f"{t.template} ({_count(len(t.graphs), 'subgraph')})" for t in self.tasks]
         lines = [
             self.signature,
-            f"tasks: {', '.join(offered)}",
-            f"runs: {self.template} on {self.implementation}",
+            f"implementation: {self.implementation}",
+            f"template: {self.template} ({_TEMPLATE_DESCRIPTIONS[self.template]})",
+            f"available templates: {', '.join(available)}",
             *([f"tiling: {self.tiling}"] if self.tiling else []),
-            f"saves: {self.bytes_saved:,} bytes of memory traffic",
-            *(f"not {name}: {reason}" for name, reason in self.declined.items()),
+            f"memory traffic saved: {self.bytes_saved:,} bytes",
+            *(f"why not {name}: {reason}" for name, reason in self.declined.items()),
         ]
         return "\n  ".join(lines)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
-    """How a fused function runs on one device. It prints as a report, and draws itself.
+    """How a fused function runs on one device. It prints as a report, with drawings in notebooks.
 
     Attributes:
-        left_to_xla: Each step outside the regions, and the reason.
+        device: The kind of device, as JAX names it.
+        regions: Each matmul with the elementwise ops on its result, in the order in which they run.
+        left_to_xla: The name of each op outside the regions, and the reason why it is not fused.
     """
 
     device: str
@@ -69,86 +82,108 @@ class Plan:
 
     @property
     def bytes_saved(self) -> int:
+        """The memory traffic that all regions together avoid."""
         return sum(region.bytes_saved for region in self.regions)
 
     def __repr__(self) -> str:
         regions = (f"region {i}: {region}" for i, region in enumerate(self.regions))
-        return "\n".join([self._headline(), *regions, *self._leftovers()])
+        return "\n".join([*self._heading(), *regions, *self._unfused_ops()])
 
     def _repr_html_(self) -> str:
-        parts = [_preformatted([self._headline()])]
+        parts = [_preformatted(self._heading())]
         for i, region in enumerate(self.regions):
             (task,) = (task for task in region.tasks if task.template is region.template)
             parts.append(_preformatted([f"region {i}: {region}"]))
             parts.append('<div style="display: flex; flex-wrap: wrap; gap: 24px">')
-            parts.append(_figure("Before partition", [region.graph]))
-            parts.append(_figure(f"After partition: {task.template}", task.graphs[::-1]))
+            parts.append(_figure("Before partitioning", [region.graph]))
+            parts.append(_figure(f"After partitioning, as {task.template}", task.graphs[::-1]))
             parts.append("</div>")
-        return "".join([*parts, _preformatted(self._leftovers())])
+        return "".join([*parts, _preformatted(self._unfused_ops())])
 
-    def _headline(self) -> str:
+    def _heading(self) -> list[str]:
         regions = _count(len(self.regions), "region")
-        return f"{regions} on {self.device}, saving {self.bytes_saved:,} bytes of memory traffic"
+        return [
+            f"{regions} on {self.device}, saving {self.bytes_saved:,} bytes of memory traffic",
+            "(A region is a matmul and its epilogue: the elementwise ops on its result.)",
+        ]
 
-    def _leftovers(self) -> list[str]:
-        by_reason: dict[str, collections.Counter[str]] = collections.defaultdict(
-            collections.Counter
-        )
-        for step, reason in self.left_to_xla:
-            by_reason[reason][step] += 1
-        lines = ["left to XLA:" if by_reason else "left to XLA: nothing"]
-        for reason, steps in by_reason.items():
-            names = [name if n == 1 else f"{name} ({n} times)" for name, n in steps.items()]
+    def _unfused_ops(self) -> list[str]:
+        """A heading, and a line for each reason with the ops that it applies to."""
+        ops_by_reason = collections.defaultdict(list)
+        for op, reason in self.left_to_xla:
+            ops_by_reason[reason].append(op)
+        lines = ["not fused, and left to XLA:" if ops_by_reason else "no op is outside the regions"]
+        for reason, ops in ops_by_reason.items():
+            counts = collections.Counter(ops).items()
+            names = [op if count == 1 else f"{op} ({count} times)" for op, count in counts]
             lines.append(f"  {', '.join(names)}: {reason}")
         return lines
 
 
-def plan(schedule: Schedule, request: Request, device: Device, *, partitioned: bool) -> Plan:
-    """Makes for each region the choice that lowering for `device` will make."""
-    report = Plan(device.kind, [], [])
+def make_plan(schedule: Schedule, request: Request, device: Device, *, partitioned: bool) -> Plan:
+    """Makes the same choice for each region as lowering for `device` will."""
+    plan = Plan(device.kind, [], [])
     for item in schedule.walk():
         if isinstance(item, Region):
-            report.regions.append(_planned(item, request, device, partitioned))
+            plan.regions.append(_plan_region(item, request, device, partitioned))
         else:
-            report.left_to_xla.append((str(item[0]), item[1]))
-    return report
+            step, reason = item
+            plan.left_to_xla.append((str(step), reason))
+    return plan
 
 
-def _planned(region: Region, request: Request, device: Device, partitioned: bool) -> PlannedRegion:
-    work = region.work
-    operands = tuple(jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in region.inputs)
-    call = Call(MATMUL, request, (("work", work),), operands)
+def _plan_region(
+    region: Region, request: Request, device: Device, partitioned: bool
+) -> PlannedRegion:
+    graph = region.graph
+    inputs = tuple(jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in region.inputs)
+    call = Call(MATMUL, request, (("graph", graph),), (inputs,))
     choice = choose(call, device, partitioned=partitioned)
-    launch = choice.tiling or Launch(work.candidates[-1])
-    # Kernels that do not exist, or are for another platform, are not worth a line each.
-    foreign = {
+    # The reference has no tiling. Like XLA, it computes the whole product first.
+    tiling = choice.tiling or xla.make_tiling(device, inputs, graph=graph)
+    is_on_chip = tiling.kernel_tiling is not None and tiling.template is Template.UBFuse
+    return PlannedRegion(
+        signature=str(call),
+        graph=graph.whole,
+        tasks=graph.tasks,
+        template=tiling.template,
+        implementation=choice.implementation.name,
+        tiling=tiling.kernel_tiling,
+        bytes_saved=_product_traffic(region) if is_on_chip else 0,
+        declined=_declined(choice, tiling, graph, device),
+    )
+
+
+def _product_traffic(region: Region) -> int:
+    """The bytes that Common moves and UBFuse does not.
+
+    Common writes the product and reads it back. If the product is a result, UBFuse writes it too.
+    """
+    product = region.product.aval
+    transfers = 1 if region.product in region.outputs else 2
+    return transfers * math.prod(product.shape) * product.dtype.itemsize
+
+
+def _declined(
+    choice: Choice, tiling: FusionTiling, graph: PartitionedGraph, device: Device
+) -> dict[str, str]:
+    """Why each alternative does not run, leaving out kernels that this device does not have."""
+    irrelevant = {
         kernel.name
         for kernel in COMPILED_KERNELS.values()
         if kernel.platform != device.platform or not MATMUL.has(kernel)
     }
-    declined = {name: why for name, why in choice.declined.items() if name not in foreign}
+    declined = {name: why for name, why in choice.declined.items() if name not in irrelevant}
     if choice.declined and not declined and choice.implementation is XLA:
-        declined["UBFuse" if len(work.tasks) > 1 else "a kernel"] = f"{device.kind} has no kernels"
-    if launch.tiles is None and launch.task.template is Template.UBFuse:
-        declined["on chip"] = "XLA stores the product, whatever the template"
-    if launch.passed_over:
-        declined["UBFuse"] = launch.passed_over
-    saved = 0
-    if launch.tiles is not None and launch.task.template is Template.UBFuse:
-        product = region.product.aval
-        # Common writes the product and reads it back. A result must be written in any case.
-        trips = 1 if region.product in region.outputs else 2
-        saved = trips * math.prod(product.shape) * product.dtype.itemsize
-    return PlannedRegion(
-        str(call),
-        work.graph,
-        work.tasks,
-        launch.task.template,
-        choice.implementation.name,
-        launch.tiles,
-        saved,
-        declined,
-    )
+        has_epilogue = len(graph.tasks) > 1
+        declined["UBFuse" if has_epilogue else "a kernel"] = (
+            f"there are matmul kernels only for GPUs and TPUs, and the device is {device.kind}"
+        )
+    if tiling.kernel_tiling is None and tiling.template is Template.UBFuse:
+        declined["on chip"] = "without a kernel, the product is written to memory even under UBFuse"
+    if tiling.ubfuse_unsupported_reason:
+        declined["UBFuse"] = tiling.ubfuse_unsupported_reason
+    return declined
 
 
 def _count(number: int, noun: str) -> str:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +10,11 @@ import numpy as np
 from jax_ascend_ops.pallas.backends.tpu.tiling import TPU_LANES
 from jax_ascend_ops.pallas.tiling import Declined, Tiling, ceil_div, require_elements, round_up
 
-# Rows of one wgmma, and 16-bit elements of one swizzled line of shared memory.
+# The GPU kernel works in chunks of 64 x 64. One wgmma computes 64 rows, and one swizzled line of
+# shared memory holds 64 elements of 16 bits.
 GPU_CHUNK = 64
-_GPU_SHARED_BYTES = 226 * 1024  # of 227 KB; the rest holds the barriers
+_GPU_SHARED_BYTES = 226 * 1024  # A block may use 227 KB. The rest is left for the barriers.
+_GPU_VECTOR_BYTES = 2048  # The most that a row or column operand takes, for all warpgroups.
 _TPU_VMEM_BYTES = 48 * 2**20
 
 GPU_SWEEP = ({"tile_n": 128}, {"tile_n": 256}, {"tile_n": 128, "stages": 4}, {"band": 8})
@@ -21,16 +22,18 @@ TPU_SWEEP = ({"tile": (512, 1024, 1024)}, {"tile": (1024, 1024, 512)}, {"tile": 
 
 
 @dataclasses.dataclass(frozen=True)
-class Product:
-    """op(x1) [*batch, m, k] @ op(x2) [*batch, k, n], and the arrays of its epilogue.
+class MatmulProblem:
+    """The shapes and dtypes of x1 [*batch, m, k] @ x2 [*batch, k, n], and of its epilogue.
 
     Every operand has all the batch axes, each with its full extent or with 1.
 
     Attributes:
-        dtype: Of x1 and x2.
-        precise: Whether float32 must be multiplied in full precision.
-        sides: What the epilogue reads: [*batch, m or 1, n or 1].
-        results: The dtypes of what it writes: [*batch, m, n].
+        dtype: That of x1 and x2.
+        transpose_x1: Whether x1 is stored as [*batch, k, m].
+        transpose_x2: Whether x2 is stored as [*batch, n, k].
+        full_precision: Whether float32 operands must be multiplied in full precision.
+        epilogue_operands: The other arrays that the epilogue reads, each [*batch, m or 1, n or 1].
+        result_dtypes: One for each array that the epilogue writes, which is [*batch, m, n].
     """
 
     batch: tuple[int, ...]
@@ -42,41 +45,44 @@ class Product:
     dtype: np.dtype
     transpose_x1: bool
     transpose_x2: bool
-    precise: bool
-    sides: tuple[jax.ShapeDtypeStruct, ...]
-    results: tuple[np.dtype, ...]
+    full_precision: bool
+    epilogue_operands: tuple[jax.ShapeDtypeStruct, ...]
+    result_dtypes: tuple[np.dtype, ...]
 
     @property
-    def operand_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return (
-            self.x1_batch + ((self.k, self.m) if self.transpose_x1 else (self.m, self.k)),
-            self.x2_batch + ((self.n, self.k) if self.transpose_x2 else (self.k, self.n)),
-        )
+    def x1_shape(self) -> tuple[int, ...]:
+        return self.x1_batch + ((self.k, self.m) if self.transpose_x1 else (self.m, self.k))
+
+    @property
+    def x2_shape(self) -> tuple[int, ...]:
+        return self.x2_batch + ((self.n, self.k) if self.transpose_x2 else (self.k, self.n))
 
 
-def _require_work(product: Product) -> None:
-    counts = {"matrices": math.prod(product.batch), "rows": product.m, "columns": product.n}
-    for what, count in (*counts.items(), ("terms to sum", product.k)):
+def _require_extents(problem: MatmulProblem) -> None:
+    """Declines a problem that is empty, or too large to index in 32 bits."""
+    counts = {"matrices": math.prod(problem.batch), "rows": problem.m, "columns": problem.n}
+    for what, count in (*counts.items(), ("terms to sum", problem.k)):
         require_elements(count, what)
 
 
-def is_matrix(side: Any) -> bool:
-    """Whether a side operand varies along both rows and columns."""
-    return bool(side.shape[-2] > 1 and side.shape[-1] > 1)
+def is_matrix(operand: jax.Array | jax.ShapeDtypeStruct) -> bool:
+    """Whether an epilogue operand is a full matrix, and not a row, a column or a scalar."""
+    return bool(operand.shape[-2] > 1 and operand.shape[-1] > 1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class GpuMatmulTiling(Tiling):
-    """Resident blocks that take tiles of the result in turn.
+    """The tiling of a persistent kernel, in which each block computes many tiles of the result.
 
     Attributes:
-        tile: Rows and columns of a tile, and the depth of one stage. Each 64 rows have a warpgroup.
-        stages: Pairs of operand tiles in shared memory.
-        store_slots: Chunks of each result that a warpgroup may have on their way out.
-        band: Tiles are taken down this many rows before moving right, so that the blocks that run
-            together share their operands in the L2.
-        blocks: Blocks launched.
-        padded: The extents (m, n, k) that the kernel sees.
+        tile: The rows and columns of a tile, and the extent along K of one pipeline stage. There is
+            one consumer warpgroup for every 64 rows.
+        stages: How many pairs of x1 and x2 tiles shared memory holds.
+        store_slots: How many chunks of each result a warpgroup may be storing at once.
+        band: The order of tiles goes down this many rows of tiles before it moves right, so that
+            blocks that run together share their operands in the L2 cache.
+        blocks: How many blocks are launched.
+        padded: The extents (m, n, k) after padding.
     """
 
     tile: tuple[int, int, int]
@@ -88,7 +94,7 @@ class GpuMatmulTiling(Tiling):
 
 
 def gpu_matmul(
-    product: Product,
+    problem: MatmulProblem,
     multiprocessors: int,
     *,
     tile_n: int | None = None,
@@ -96,62 +102,72 @@ def gpu_matmul(
     band: int = 16,
     blocks: int | None = None,
 ) -> GpuMatmulTiling:
-    """The widest tile that leaves room for three stages and still occupies the device."""
-    _require_work(product)
-    if product.dtype not in (jnp.bfloat16, jnp.float16):
-        raise Declined(f"it multiplies bfloat16 and float16, not {product.dtype}")
-    # TMA clips the last tile by itself, but only in whole cores of 8 lines of 64 elements.
-    row_multiple = GPU_CHUNK if product.transpose_x1 else 8
-    wanted = (product.m, product.n, product.k)
-    m = max(round_up(product.m, row_multiple), GPU_CHUNK)
-    n, k = round_up(product.n, GPU_CHUNK), round_up(product.k, GPU_CHUNK)
+    """Picks the widest tile that leaves room for three stages and keeps the GPU busy."""
+    _require_extents(problem)
+    if problem.dtype not in (jnp.bfloat16, jnp.float16):
+        raise Declined(f"the matmul's operands must be bfloat16 or float16; got {problem.dtype}")
+    # TMA clips a tile at the edge of an array, but only in whole units of 8 lines of 64 elements.
+    row_multiple = GPU_CHUNK if problem.transpose_x1 else 8
+    unpadded = (problem.m, problem.n, problem.k)
+    m = max(round_up(problem.m, row_multiple), GPU_CHUNK)
+    n, k = round_up(problem.n, GPU_CHUNK), round_up(problem.k, GPU_CHUNK)
     copies = None
-    if (m, n, k) != wanted:
+    if (m, n, k) != unpadded:
         copies = (
-            f"XLA pads (M, N, K) = {wanted}: N and K must be multiples of 64, "
-            f"and M one of {row_multiple}, from 64 up"
+            "XLA must pad the operands unless N and K are multiples of 64 and M is a multiple of "
+            f"{row_multiple} and at least 64; got (M, N, K) = {unpadded}"
         )
     tile_m = 2 * GPU_CHUNK if m >= 2 * GPU_CHUNK else GPU_CHUNK
-    row_tiles = math.prod(product.batch) * ceil_div(m, tile_m)
+    row_tiles = math.prod(problem.batch) * ceil_div(m, tile_m)
 
     for width in (tile_n,) if tile_n else (256, 128, 64):
         tiles = row_tiles * ceil_div(n, width)
-        if not tile_n and width > GPU_CHUNK and (width > n or 4 * tiles < 3 * multiprocessors):
+        is_too_wide = width > n or 4 * tiles < 3 * multiprocessors
+        if not tile_n and width > GPU_CHUNK and is_too_wide:
             continue
-        stage = 2 * GPU_CHUNK * (tile_m + width)
-        slot = tile_m * GPU_CHUNK * sum(dtype.itemsize for dtype in product.results)
-        room = _GPU_SHARED_BYTES - slot
-        room -= sum(_gpu_side_bytes(side, tile_m, width) for side in product.sides)
-        depth = stages or min(room // stage, 4 if width == 256 else 6)
-        if depth >= (2 if stages or width == GPU_CHUNK else 3) and depth * stage <= room:
-            require_elements(tiles * (k // GPU_CHUNK), "steps")
+        stage_bytes = 2 * GPU_CHUNK * (tile_m + width)
+        slot_bytes = tile_m * GPU_CHUNK * sum(dtype.itemsize for dtype in problem.result_dtypes)
+        free_bytes = _GPU_SHARED_BYTES - slot_bytes
+        free_bytes -= sum(_gpu_operand_bytes(x, tile_m, width) for x in problem.epilogue_operands)
+        stage_count = stages or min(free_bytes // stage_bytes, 4 if width == 256 else 6)
+        fewest_stages = 2 if stages or width == GPU_CHUNK else 3
+        if stage_count >= fewest_stages and stage_count * stage_bytes <= free_bytes:
+            require_elements(tiles * (k // GPU_CHUNK), "pipeline steps")
             return GpuMatmulTiling(
                 tile=(tile_m, width, GPU_CHUNK),
-                stages=depth,
-                store_slots=2 if depth * stage + slot <= room else 1,
+                stages=stage_count,
+                store_slots=2 if stage_count * stage_bytes + slot_bytes <= free_bytes else 1,
                 band=min(band, ceil_div(m, tile_m)),
                 blocks=min(tiles, blocks or multiprocessors),
                 padded=(m, n, k),
                 copies=copies,
             )
-    raise Declined("the epilogue's operands and results do not fit in shared memory")
+    raise Declined(_does_not_fit(problem, "shared memory"))
 
 
-def _gpu_side_bytes(side: Any, tile_m: int, tile_n: int) -> int:
-    if is_matrix(side):
-        return int(tile_m * tile_n * side.dtype.itemsize)
-    return 2048 if side.shape[-2:] != (1, 1) else 0  # a vector for each warpgroup, at its largest
+def _gpu_operand_bytes(operand: jax.ShapeDtypeStruct, tile_m: int, tile_n: int) -> int:
+    """The shared memory that an epilogue operand takes. A scalar is read from global memory."""
+    if is_matrix(operand):
+        return int(tile_m * tile_n * operand.dtype.itemsize)
+    return 0 if operand.shape[-2:] == (1, 1) else _GPU_VECTOR_BYTES
+
+
+def _does_not_fit(problem: MatmulProblem, memory: str) -> str:
+    return (
+        f"a tile of each epilogue operand and result must fit in {memory}; got "
+        f"{len(problem.epilogue_operands)} operands and {len(problem.result_dtypes)} results"
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class TpuMatmulTiling(Tiling):
-    """Tiles of the result, each summed over the last grid axis.
+    """A grid of result tiles, each of which is accumulated over the last grid axis.
 
     Attributes:
-        tile: Rows, columns and depth. The last along each axis may reach past the end.
-        grid: Matrices, and tiles along the rows, the columns and the depth.
-        epilogue_rows: Rows that go through the epilogue at once.
-        vmem_bytes: The limit given to the compiler.
+        tile: The extents along M, N and K. The last tile along an axis may reach past its end.
+        grid: The number of matrices, and of tiles along M, N and K.
+        epilogue_rows: How many rows of a tile go through the epilogue at once.
+        vmem_bytes: The VMEM limit that the compiler is given.
     """
 
     tile: tuple[int, int, int]
@@ -161,34 +177,43 @@ class TpuMatmulTiling(Tiling):
 
 
 def tpu_matmul(
-    product: Product, *, tile: tuple[int, int, int] = (1024, 1024, 1024)
+    problem: MatmulProblem, *, tile: tuple[int, int, int] = (1024, 1024, 1024)
 ) -> TpuMatmulTiling:
-    """Tiles of up to `tile`. At 1024 rows and columns a v5e no longer waits for its memory."""
-    _require_work(product)
-    dtypes = (product.dtype, *product.results, *(side.dtype for side in product.sides))
-    if np.dtype(np.float16) in dtypes:
-        raise Declined("Mosaic TPU has no float16")
-    extents = (product.m, product.n, product.k)
-    tile_m, tile_n, tile_k = map(_even_tile, extents, tile)
-    streamed = [*product.results, *(side.dtype for side in product.sides if is_matrix(side))]
-    # Everything but the accumulator is held twice, for the pipeline; so is a product, for its sum.
-    per_element = 8 + 2 * sum(dtype.itemsize for dtype in streamed)
-    used = tile_m * tile_n * per_element + 2 * product.dtype.itemsize * tile_k * (tile_m + tile_n)
-    if used > _TPU_VMEM_BYTES:
+    """Picks tiles no larger than `tile`. At 1024 x 1024 a v5e is no longer limited by memory."""
+    _require_extents(problem)
+    operands = problem.epilogue_operands
+    if np.dtype(np.float16) in (
+        problem.dtype,
+        *problem.result_dtypes,
+        *(x.dtype for x in operands),
+    ):
+        raise Declined(
+            "TPU kernels do not support float16, and an operand or result has that dtype"
+        )
+    tile_m, tile_n, tile_k = map(_balanced_tile, (problem.m, problem.n, problem.k), tile)
+    # The pipeline double-buffers every operand and result. Two float32 tiles hold the accumulator
+    # and the partial product that is added to it.
+    matrix_dtypes = [*problem.result_dtypes, *(x.dtype for x in operands if is_matrix(x))]
+    used_bytes = tile_m * tile_n * (2 * 4 + 2 * sum(dtype.itemsize for dtype in matrix_dtypes))
+    used_bytes += 2 * problem.dtype.itemsize * tile_k * (tile_m + tile_n)
+    if used_bytes > _TPU_VMEM_BYTES:
         if tile[0] <= TPU_LANES:
-            raise Declined("the epilogue's operands and results do not fit in VMEM")
-        return tpu_matmul(product, tile=(tile[0] // 2, *tile[1:]))
-    minor = [product.n, *(shape[-1] for shape in product.operand_shapes)]
+            raise Declined(_does_not_fit(problem, "VMEM"))
+        return tpu_matmul(problem, tile=(tile[0] // 2, *tile[1:]))
+    widths = (problem.x1_shape[-1], problem.x2_shape[-1], problem.n)
     copies = None
-    if any(extent % TPU_LANES for extent in minor):
-        copies = "XLA may copy the arrays whose width is no multiple of 128"
+    if any(width % TPU_LANES for width in widths):
+        copies = (
+            "XLA may copy an array unless its last axis is a multiple of 128; "
+            f"got {widths} for x1, x2 and the result"
+        )
     return TpuMatmulTiling(
         tile=(tile_m, tile_n, tile_k),
         grid=(
-            math.prod(product.batch),
-            ceil_div(product.m, tile_m),
-            ceil_div(product.n, tile_n),
-            ceil_div(product.k, tile_k),
+            math.prod(problem.batch),
+            ceil_div(problem.m, tile_m),
+            ceil_div(problem.n, tile_n),
+            ceil_div(problem.k, tile_k),
         ),
         epilogue_rows=tile_m if tile_m % 64 else 64,
         vmem_bytes=2 * _TPU_VMEM_BYTES,
@@ -196,8 +221,8 @@ def tpu_matmul(
     )
 
 
-def _even_tile(extent: int, largest: int) -> int:
-    """The tile that covers `extent` in the fewest steps, with the least reaching past its end."""
+def _balanced_tile(extent: int, largest: int) -> int:
+    """The tile size that covers `extent` in the fewest steps, and with the least padding."""
     if extent <= largest and (extent < TPU_LANES or extent % TPU_LANES == 0):
         return extent
     return round_up(ceil_div(extent, ceil_div(extent, largest)), TPU_LANES)

@@ -1,4 +1,4 @@
-"""A tiled matmul with an epilogue on its last step."""
+"""A tiled TPU matmul. The last step along K runs the epilogue on the accumulated tile."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,116 +12,129 @@ from jax_ascend_ops.pallas.backends.tpu.launch import launch
 from jax_ascend_ops.pallas.broadcasting import matrix_of
 from jax_ascend_ops.pallas.compat import pl, pltpu
 from jax_ascend_ops.pallas.matmul.arithmetic import Epilogue
-from jax_ascend_ops.pallas.matmul.tiling import Product, TpuMatmulTiling, is_matrix
+from jax_ascend_ops.pallas.matmul.tiling import MatmulProblem, TpuMatmulTiling, is_matrix
 
-_ROWS, _COLUMNS, _DEPTH = range(3)
+# Positions in `TpuMatmulTiling.tile`.
+_M, _N, _K = range(3)
 
 
 def matmul(
     epilogue: Epilogue,
-    product: Product,
+    problem: MatmulProblem,
     tiling: TpuMatmulTiling,
     x1: jax.Array,
     x2: jax.Array,
-    *sides: jax.Array,
+    epilogue_operands: Sequence[jax.Array],
+    *,
     interpret: bool,
 ) -> Sequence[jax.Array]:
-    """The results of `epilogue` on op(x1) @ op(x2), each [matrices, m, n]."""
+    """Computes `epilogue(x1 @ x2, *epilogue_operands)`. Each result is [matrices, m, n]."""
     tile_m, tile_n, tile_k = tiling.tile
     last_step, rows = tiling.grid[-1] - 1, tiling.epilogue_rows
-    depth_axes = (int(not product.transpose_x1), int(product.transpose_x2))
-    precise = product.precise and product.dtype == jnp.float32
+    k_axes = (int(not problem.transpose_x1), int(problem.transpose_x2))
+    full_precision = problem.full_precision and problem.dtype == jnp.float32
 
-    def multiply(x1_ref: Any, x2_ref: Any, depth: int) -> jax.Array:
+    def multiply(x1_ref: jax.Ref, x2_ref: jax.Ref, valid_k: int) -> jax.Array:
         tiles = [x1_ref[...], x2_ref[...]]
-        if depth < tile_k:  # what lies past the end is arbitrary, and may be NaN
-            tiles = [_zero_from(x, depth, axis) for x, axis in zip(tiles, depth_axes, strict=True)]
+        if valid_k < tile_k:  # Data past the end of K is arbitrary, and may be NaN.
+            tiles = [_zero_from(x, valid_k, axis) for x, axis in zip(tiles, k_axes, strict=True)]
         return lax.dot_general(
             tiles[0],
             tiles[1],
-            ((depth_axes[:1], depth_axes[1:]), ((), ())),
-            precision=lax.Precision.HIGHEST if precise else lax.Precision.DEFAULT,
+            ((k_axes[:1], k_axes[1:]), ((), ())),
+            precision=lax.Precision.HIGHEST if full_precision else lax.Precision.DEFAULT,
             preferred_element_type=jnp.float32,
         )
 
-    def body(x1_ref: Any, x2_ref: Any, *refs: Any) -> None:
-        side_refs, result_refs, sum_ref = refs[: len(sides)], refs[len(sides) : -1], refs[-1]
+    def body(x1_ref: jax.Ref, x2_ref: jax.Ref, *refs: jax.Ref) -> None:
+        operand_refs = refs[: len(epilogue_operands)]
+        *result_refs, acc_ref = refs[len(epilogue_operands) :]
         step = pl.program_id(3)
 
-        def accumulate(is_first: bool, depth: int) -> None:
-            partial = multiply(x1_ref, x2_ref, depth)
-            sum_ref[...] = partial if is_first else sum_ref[...] + partial
+        def accumulate(is_first: bool, valid_k: int) -> None:
+            partial = multiply(x1_ref, x2_ref, valid_k)
+            acc_ref[...] = partial if is_first else acc_ref[...] + partial
 
-        pl.when(step == 0)(lambda: accumulate(True, min(tile_k, product.k)))
+        pl.when(step == 0)(lambda: accumulate(True, min(tile_k, problem.k)))
         if last_step > 1:
             pl.when((step > 0) & (step < last_step))(lambda: accumulate(False, tile_k))
 
-        def finish(at: Any) -> None:
+        def run_epilogue(at: slice) -> None:
+            """Runs the epilogue on these rows of the tile."""
             tiles = [
                 jnp.broadcast_to(ref[...] if ref.shape[0] == 1 else ref[at], (rows, tile_n))
-                for ref in side_refs
+                for ref in operand_refs
             ]
-            for ref, tile in zip(result_refs, epilogue(sum_ref[at], *tiles), strict=True):
+            for ref, tile in zip(result_refs, epilogue(acc_ref[at], *tiles), strict=True):
                 ref[at] = tile
 
         @pl.when(step == last_step)
         def _() -> None:
             if last_step > 0:
-                accumulate(False, product.k - last_step * tile_k)
+                accumulate(False, problem.k - last_step * tile_k)
             if rows == tile_m:
-                finish(slice(None))
+                run_epilogue(slice(None))
             else:
                 pl.loop(0, tile_m // rows)(
-                    lambda i: finish(pl.ds(pl.multiple_of(i * rows, rows), rows))
+                    lambda i: run_epilogue(pl.ds(pl.multiple_of(i * rows, rows), rows))
                 )
 
-    def blocks_of(shape: tuple[int, ...], *axes: int) -> Any:
-        """Follows the grid along `axes`, except where the operand is broadcast."""
-        follows = [
+    def block_spec(shape: tuple[int, ...], *axes: int) -> Any:
+        """Tiles an array whose last two axes are `axes`, except along one that is broadcast."""
+        is_tiled = [
             extent > 1 or tiling.tile[axis] == 1
             for extent, axis in zip(shape[-2:], axes, strict=True)
         ]
-        block = [tiling.tile[axis] if each else 1 for axis, each in zip(axes, follows, strict=True)]
+        block = [
+            tiling.tile[axis] if each else 1 for axis, each in zip(axes, is_tiled, strict=True)
+        ]
 
-        def index(matrix: Any, *position: Any) -> tuple[Any, ...]:
+        def index(matrix: jax.Array, *position: jax.Array) -> tuple[jax.Array | int, ...]:
             along = [
-                position[axis] if each else 0 for axis, each in zip(axes, follows, strict=True)
+                position[axis] if each else 0 for axis, each in zip(axes, is_tiled, strict=True)
             ]
-            return (matrix_of(shape, product.batch, matrix), *along)
+            return (matrix_of(shape, problem.batch, matrix), *along)
 
         return pl.BlockSpec((None, *block), index)
 
-    sides = tuple(side if is_matrix(side) else broadcastable(side, product.n) for side in sides)
-    result_shape = (*product.batch, product.m, product.n)
+    epilogue_operands = tuple(
+        operand if is_matrix(operand) else broadcastable(operand, problem.n)
+        for operand in epilogue_operands
+    )
+    result_shape = (*problem.batch, problem.m, problem.n)
+    result_types = [
+        jax.ShapeDtypeStruct((tiling.grid[0], problem.m, problem.n), dtype)
+        for dtype in problem.result_dtypes
+    ]
+    operands = x1, x2, *epilogue_operands
+    arrays: list[jax.Array | jax.ShapeDtypeStruct] = [*operands, *result_types]
     return launch(
         body,
-        [jax.ShapeDtypeStruct((tiling.grid[0], *result_shape[-2:]), d) for d in product.results],
+        result_types,
         grid=tiling.grid,
         in_specs=[
-            blocks_of(x1.shape, *((_DEPTH, _ROWS) if product.transpose_x1 else (_ROWS, _DEPTH))),
-            blocks_of(
-                x2.shape, *((_COLUMNS, _DEPTH) if product.transpose_x2 else (_DEPTH, _COLUMNS))
-            ),
-            *(blocks_of(side.shape, _ROWS, _COLUMNS) for side in sides),
+            block_spec(x1.shape, *((_K, _M) if problem.transpose_x1 else (_M, _K))),
+            block_spec(x2.shape, *((_N, _K) if problem.transpose_x2 else (_K, _N))),
+            *(block_spec(operand.shape, _M, _N) for operand in epilogue_operands),
         ],
-        out_specs=[blocks_of(result_shape, _ROWS, _COLUMNS)] * len(product.results),
+        out_specs=[block_spec(result_shape, _M, _N)] * len(problem.result_dtypes),
         scratch_shapes=[pltpu.VMEM((tile_m, tile_n), jnp.float32)],
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=["parallel", "parallel", "parallel", "arbitrary"],
             vmem_limit_bytes=tiling.vmem_bytes,
         ),
         cost_estimate=pl.CostEstimate(
-            flops=2 * tiling.grid[0] * product.m * product.n * product.k,
+            flops=2 * tiling.grid[0] * problem.m * problem.n * problem.k,
             transcendentals=0,
-            bytes_accessed=sum(x.size * x.dtype.itemsize for x in (x1, x2, *sides))
-            + sum(tiling.grid[0] * product.m * product.n * d.itemsize for d in product.results),
+            bytes_accessed=sum(x.size * x.dtype.itemsize for x in arrays),
         ),
         parallel=False,
         name="matmul",
         interpret=interpret,
-    )(*(x.reshape(-1, *x.shape[-2:]) for x in (x1, x2, *sides)))
+    )(*(x.reshape(-1, *x.shape[-2:]) for x in operands))
 
 
 def _zero_from(tile: jax.Array, start: int, axis: int) -> jax.Array:
+    """Sets the elements from index `start` on along `axis` to zero."""
     inside = lax.broadcasted_iota(jnp.int32, tile.shape, axis) < start
     return jnp.where(inside, tile.astype(jnp.float32), 0).astype(tile.dtype)

@@ -1,4 +1,4 @@
-"""The matmul kernels through the real compiler. Nothing here runs."""
+"""Compiles the matmul kernels with the real compilers. Nothing here is run."""
 
 import functools
 import re
@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import pytest
 
 import jax_ascend_ops as jao
-from tests.fusion import epilogues
+from tests.fusion import oracle
+from tests.sampling import sample_product
 from tests.support import spec
 
 BF16 = jnp.bfloat16
@@ -29,36 +30,38 @@ def compile_fused(target):
     return compile_fused
 
 
-def assert_lean(target, program):
+def assert_efficient(target, program):
+    """No large temporaries. On a GPU also no spills, pipelined wgmma, and stores only by TMA."""
     assert program.temporary_bytes < 2**20
     if target.is_gpu:
         assert program.spilled_bytes == 0
-        assert "Performance Loss" not in program.assembler_report  # as when wgmma is serialised
-        assert "ignored" not in program.assembler_report  # as setmaxnreg can be
+        # These are ptxas's warnings when it serialises wgmma, and when it drops setmaxnreg.
+        assert "Performance Loss" not in program.assembler_report
+        assert "ignored" not in program.assembler_report
         for instruction in ("wgmma.mma_async", "wgmma.wait_group.sync.aligned 1", "setmaxnreg.inc"):
             assert instruction in program.ptx[0]
         assert "cp.async.bulk.tensor" in program.ptx[0]
         assert not re.search(r"\bst\.global", program.ptx[0])
 
 
-COMMON = {
-    "bare": lambda y, c, bias: y,
-    "(y + c) * c": lambda y, c, bias: (y + c) * c,
-    "bias, relu": lambda y, c, bias: jax.nn.relu(y + bias),
-    "bias, exact gelu": lambda y, c, bias: jax.nn.gelu(y + bias, approximate=False),
-    "bias, tanh gelu, for a gradient": lambda y, c, bias: (jax.nn.gelu(y + bias), y),
-    "swiglu": lambda y, c, bias: jax.nn.silu(y) * c,
+# The size M = N, the size K, and a function of the product y, a matrix c and a bias.
+USUAL_EPILOGUES = {
+    "none": (4096, 4096, lambda y, c, bias: y),
+    "(y + c) * c": (8192, 512, lambda y, c, bias: (y + c) * c),
+    "bias, relu": (8192, 512, lambda y, c, bias: jax.nn.relu(y + bias)),
+    "bias, exact gelu": (8192, 512, lambda y, c, bias: jax.nn.gelu(y + bias, approximate=False)),
+    "bias, tanh gelu, and y": (8192, 512, lambda y, c, bias: (jax.nn.gelu(y + bias), y)),
+    "swiglu": (8192, 512, lambda y, c, bias: jax.nn.silu(y) * c),
 }
 
 
-@pytest.mark.parametrize("name", COMMON)
-def test_common_epilogue(target, compile_fused, name):
-    side, depth = (4096, 4096) if name == "bare" else (8192, 512)
-    shapes = (side, depth), (depth, side), (side, side), (side,)
+@pytest.mark.parametrize(("n", "k", "epilogue"), USUAL_EPILOGUES.values(), ids=USUAL_EPILOGUES)
+def test_usual_epilogues(target, compile_fused, n, k, epilogue):
+    shapes = (n, k), (k, n), (n, n), (n,)
     program = compile_fused(
-        lambda a, b, *rest: COMMON[name](a @ b, *rest), *(spec(shape, BF16) for shape in shapes)
+        lambda a, b, *rest: epilogue(a @ b, *rest), *(spec(shape, BF16) for shape in shapes)
     )
-    assert_lean(target, program)
+    assert_efficient(target, program)
     assert not target.is_gpu or "m64n256k16.f32.bf16" in program.ptx[0]
 
 
@@ -86,30 +89,27 @@ def test_small_and_odd_sizes(target, compile_fused, m, n, k):
 def test_past_2_to_the_32_elements_in_64_bit_mode(target, compile_fused, x64):
     function = functools.partial(jao.matmul, relu=True, implementation=target.kernel)
     operands = spec((2**16 + 8, 128), BF16), spec((128, 2**16), BF16), spec((2**16,), BF16)
-    assert_lean(target, target.compile(function, *operands))
+    assert_efficient(target, target.compile(function, *operands))
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    [
-        BF16,
-        jnp.int8,
-        *(
-            pytest.param(each, marks=pytest.mark.thorough)
-            for each in (jnp.float32, jnp.float16, jnp.int32)
-        ),
-    ],
-)
-def test_every_primitive_on_the_list(target, compile_fused, dtype):
-    """A narrow dtype is widened for most ops, so it compiles their 32-bit forms too."""
+@pytest.mark.parametrize("dtype", [BF16, jnp.int8])
+def test_every_op_on_narrow_dtypes(target, compile_fused, dtype):
+    """Most ops widen a narrow dtype, so this compiles their 32-bit forms too."""
+    compile_every_op(target, compile_fused, dtype)
+
+
+@sample_product(1, dtype=[jnp.float32, jnp.float16, jnp.int32])
+def test_every_op_on_the_other_dtypes(target, compile_fused, dtype):
     if dtype == jnp.float16 and not target.is_gpu:
         pytest.skip("Mosaic TPU has no float16")
-    is_float = jnp.issubdtype(dtype, jnp.floating)
-    uses = epilogues.FLOAT_USES if is_float else epilogues.INTEGER_USES
-    for group in epilogues.in_groups(epilogues.uses_of(target.kernel[-3:], uses), 14):
+    compile_every_op(target, compile_fused, dtype)
 
-        def function(a, b, c, group=group):
+
+def compile_every_op(target, compile_fused, dtype):
+    for examples in oracle.example_groups(target.kernel, dtype, 14):
+
+        def function(a, b, c, examples=examples):
             y = jnp.matmul(a, b, preferred_element_type=jnp.float32).astype(dtype)
-            return sum(in_jax(y, c).astype(jnp.float32) for in_jax, _ in group.values())
+            return sum(example.in_jax(y, c).astype(jnp.float32) for example in examples)
 
         compile_fused(function, spec((64, 64), BF16), spec((64, 64), BF16), spec((64, 64), dtype))

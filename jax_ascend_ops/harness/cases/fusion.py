@@ -1,46 +1,67 @@
-"""Cases and workloads of `fuse` and `matmul`. Their reference is the function without fusion."""
+"""Cases and workloads of `fuse` and `matmul`. Their reference is the same function in plain jnp."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jax_ascend_ops.core.device import local_device
-from jax_ascend_ops.fusion.api import fuse
-from jax_ascend_ops.fusion.matmul import matmul
-from jax_ascend_ops.harness.suite import Case, Suite, Workload, eager_call, normal, rotating
+from jax_ascend_ops.core.types import PyTree, Shape
+from jax_ascend_ops.fusion.api import fuse, matmul
+from jax_ascend_ops.fusion.plan import Plan
+from jax_ascend_ops.harness.suite import (
+    Case,
+    InputSets,
+    RequestedImplementation,
+    Suite,
+    Workload,
+    eager_call,
+    normal,
+    rotating,
+)
 from jax_ascend_ops.testing.comparison import Tolerance
 
-_Shapes = Sequence[tuple[int, ...]]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_BF16 = jnp.bfloat16
+# A GPU or TPU multiplies float32 in reduced precision, so every dtype is allowed bfloat16's error.
+_WORKLOAD_TOLERANCE = Tolerance(ulps=2, absolute=2**-4)
 
 
-def _shared_input(a: Any, b: Any) -> Any:
+def _shared_input(a: jax.Array, b: jax.Array) -> jax.Array:
     return (a @ b + a) * a
 
 
-def _scaled_sum(a: Any, b: Any, c: Any) -> Any:
+def _scaled_sum(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
     return (a @ b + c) * c
 
 
-def _mlp(x: Any, w1: Any, bias: Any, w2: Any) -> Any:
+def _mlp(x: jax.Array, w1: jax.Array, bias: jax.Array, w2: jax.Array) -> jax.Array:
     return jax.nn.gelu(x @ w1 + bias[None], approximate=False) @ w2 + x
 
 
-def _swiglu(x: Any, gate: Any, up: Any, down: Any) -> Any:
+def _swiglu(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
     return (jax.nn.silu(x @ gate) * (x @ up)) @ down
 
 
-def _batched(x: Any, w: Any, row: Any, column: Any) -> Any:
+def _batched(
+    x: jax.Array, w: jax.Array, row: jax.Array, column: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     y = jnp.einsum("bmk,bnk->bmn", x, w) * column + row
     return jax.nn.relu(y), (y > 0).astype(jnp.int8)
 
 
-def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*arrays: jax.Array, implementation: Any) -> Any:
+def _fused(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`function` with an `implementation` argument. The reference does not go through `fuse`."""
+
+    def run(*arrays: jax.Array, implementation: RequestedImplementation) -> PyTree:
         if implementation == "reference":
             return function(*arrays)
         return fuse(function, implementation=implementation)(*arrays)
@@ -48,42 +69,49 @@ def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _plain_matmul(
-    x1: Any, x2: Any, *bias: Any, relu: bool = False, transpose_x1: bool = False
-) -> Any:
+def _matmul(
+    x1: jax.Array,
+    x2: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    implementation: RequestedImplementation,
+    transpose_x1: bool = False,
+    relu: bool = False,
+) -> jax.Array:
+    if implementation != "reference":
+        return matmul(
+            x1, x2, bias, transpose_x1=transpose_x1, relu=relu, implementation=implementation
+        )
     x1 = x1.mT if transpose_x1 else x1
-    if not bias:
-        return x1 @ x2
-    sums = jnp.matmul(x1, x2, preferred_element_type=jnp.float32)
-    y = (sums + jnp.broadcast_to(bias[0], sums.shape).astype(jnp.float32)).astype(bias[0].dtype)
+    if bias is None:
+        y = x1 @ x2
+    else:
+        y = jnp.matmul(x1, x2, preferred_element_type=jnp.float32)
+        y = (y + jnp.broadcast_to(bias, y.shape).astype(jnp.float32)).astype(bias.dtype)
     return jax.nn.relu(y) if relu else y
 
 
-def _matmul(*arrays: jax.Array, implementation: Any, **flags: bool) -> Any:
-    if implementation == "reference":
-        return _plain_matmul(*arrays, **flags)
-    return matmul(*arrays, implementation=implementation, **flags)
-
-
-def _eighths(rng: np.random.Generator, shapes: _Shapes, dtype: Any) -> list[np.ndarray]:
-    """Products of these are summed exactly, whatever the order and the device's precision."""
+def _draw_eighths(
+    rng: np.random.Generator, shapes: Sequence[Shape], dtype: DTypeLike
+) -> list[np.ndarray]:
+    """Small multiples of 1/8, whose products sum exactly in any order and at any precision."""
     return [(rng.integers(-2, 3, shape) / 8).astype(dtype) for shape in shapes]
 
 
 def _case(
     name: str,
-    function: Callable[..., Any],
-    shapes: _Shapes,
-    dtype: Any,
+    function: Callable[..., PyTree],
+    shapes: Sequence[Shape],
+    dtype: DTypeLike,
     *,
     transformed: bool = False,
 ) -> Case:
-    # XLA may skip the roundings between 16-bit steps, and a kernel does not.
+    # XLA may skip the rounding between two 16-bit ops, while a kernel always rounds.
     tolerance = Tolerance(ulps=4, absolute=4 * float(jnp.finfo(dtype).eps))
     return Case(
         f"{name}, {np.dtype(dtype)}",
         function,
-        functools.partial(_eighths, shapes=shapes, dtype=dtype),
+        functools.partial(_draw_eighths, shapes=shapes, dtype=dtype),
         tolerance=tolerance,
         differentiable=tuple(range(len(shapes))),
         gradient_tolerance=Tolerance(ulps=8, absolute=16 * tolerance.absolute),
@@ -91,62 +119,87 @@ def _case(
     )
 
 
-def _normal(shapes: _Shapes, dtype: Any, by_row: Sequence[int]) -> Callable[..., Any]:
-    """The first array has unit variance, and products keep about that. Those `by_row` scale."""
+def _draw_normal(
+    rng: np.random.Generator,
+    scale: int,
+    *,
+    shapes: Sequence[Shape],
+    dtype: DTypeLike,
+    scaled_arrays: Sequence[int],
+) -> InputSets:
+    """The first array has unit variance. The others are scaled so that products keep about that.
 
-    def make(rng: np.random.Generator, scale: int) -> list[Any]:
-        def draw(position: int, rows: int, *others: int) -> jax.Array:
-            x = normal(rng, (rows * (scale if position in by_row else 1), *others), dtype)
-            return x * rows**-0.5 if position else x
+    Args:
+        scaled_arrays: The positions of the arrays that get `scale` times their rows.
+    """
 
-        size = np.dtype(dtype).itemsize * sum(map(math.prod, shapes))
-        return rotating(lambda: [draw(i, *shape) for i, shape in enumerate(shapes)], scale * size)
+    def draw(position: int, rows: int, *other_extents: int) -> jax.Array:
+        scaled_rows = rows * scale if position in scaled_arrays else rows
+        x = normal(rng, (scaled_rows, *other_extents), dtype)
+        return x if position == 0 else x * rows**-0.5
 
-    return make
+    size = np.dtype(dtype).itemsize * sum(map(math.prod, shapes))
+    return rotating(lambda: [draw(i, *shape) for i, shape in enumerate(shapes)], scale * size)
 
 
 def _workload(
     name: str,
-    function: Callable[..., Any],
-    in_torch: Callable[..., Any],
-    shapes: _Shapes,
-    dtype: Any,
-    **options: Any,
+    plain: Callable[..., jax.Array],
+    in_torch: Callable[..., object],
+    shapes: Sequence[Shape],
+    dtype: DTypeLike,
+    *,
+    ours: Callable[..., jax.Array] | None = None,
+    scaled_arrays: Sequence[int] = (0,),
+    headline: bool = False,
+    tuned: bool = False,
 ) -> Workload:
-    ours = options.pop("ours", _fused(function))
-    # A GPU or TPU multiplies float32 in less than full precision, so this is bfloat16's error.
-    tolerance = Tolerance(ulps=2, absolute=2**-4)
-    make = _normal(shapes, dtype, options.pop("by_row", [0]))
-    return Workload(name, make, ours, function, in_torch, None, tolerance, **options)
+    """By default `ours` is `fuse(plain)`."""
+    return Workload(
+        name,
+        functools.partial(_draw_normal, shapes=shapes, dtype=dtype, scaled_arrays=scaled_arrays),
+        ours or _fused(plain),
+        plain,
+        in_torch,
+        bytes_moved=None,
+        tolerance=_WORKLOAD_TOLERANCE,
+        headline=headline,
+        tuned=tuned,
+    )
 
 
-def _torch_mlp(torch: Any, x: Any, w1: Any, bias: Any, w2: Any) -> Any:
+def _torch_mlp(
+    torch: ModuleType, x: "Tensor", w1: "Tensor", bias: "Tensor", w2: "Tensor"
+) -> "Tensor":
     return torch.addmm(x, torch.nn.functional.gelu(torch.addmm(bias, x, w1)), w2)
 
 
-def _torch_swiglu(torch: Any, x: Any, gate: Any, up: Any, down: Any) -> Any:
+def _torch_swiglu(
+    torch: ModuleType, x: "Tensor", gate: "Tensor", up: "Tensor", down: "Tensor"
+) -> "Tensor":
     return (torch.nn.functional.silu(x @ gate) * (x @ up)) @ down
 
 
-def _torch_scaled_sum(torch: Any, a: Any, b: Any, c: Any) -> Any:
+def _torch_scaled_sum(torch: ModuleType, a: "Tensor", b: "Tensor", c: "Tensor") -> "Tensor":
     return torch.addmm(c, a, b) * c
 
 
 def _workloads() -> tuple[list[Workload], list[Workload]]:
-    """Of `fuse` and of `matmul`. An accelerator gets bfloat16, at sizes that occupy it."""
+    """Those of `fuse` and those of `matmul`. An accelerator gets bfloat16, and larger sizes."""
     on_cpu = local_device().platform == "cpu"
-    dtype, side, depth = (jnp.float32, 2048, 128) if on_cpu else (jnp.bfloat16, 8192, 512)
+    dtype = jnp.float32 if on_cpu else _BF16
+    n, k = (2048, 128) if on_cpu else (8192, 512)
     rows, width = (512, 512) if on_cpu else (8192, 4096)
-    cube = 1024 if on_cpu else 4096
+    size = 1024 if on_cpu else 4096
     up, down = (width, 4 * width), (4 * width, width)
     fused = [
         _workload(
-            f"(a @ b + c) * c, {side} x {side} x {depth}",
+            f"(a @ b + c) * c, {n} x {n} x {k}",
             _scaled_sum,
             _torch_scaled_sum,
-            [(side, depth), (depth, side), (side, side)],
+            [(n, k), (k, n), (n, n)],
             dtype,
-            by_row=[0, 2],
+            scaled_arrays=(0, 2),
             headline=True,
             tuned=True,
         ),
@@ -165,21 +218,21 @@ def _workloads() -> tuple[list[Workload], list[Workload]]:
             dtype,
         ),
     ]
-    shapes = [(cube, cube)] * 2
-    bare = _workload(
-        f"matmul, {cube}^3",
+    plain_matmul = _workload(
+        f"matmul, {size}^3",
         jnp.matmul,
         lambda torch, a, b: a @ b,
-        shapes,
+        [(size, size)] * 2,
         dtype,
         ours=_matmul,
         tuned=True,
     )
-    return fused, [bare]
+    return fused, [plain_matmul]
 
 
-def _plan_deep_network() -> Any:
-    def network(x: Any, layers: Any) -> Any:  # a new function each time, so that no trace is reused
+def _plan_deep_network() -> Plan:
+    # The function is defined anew for each call, so that JAX cannot reuse an earlier trace.
+    def network(x: jax.Array, layers: Sequence[tuple[jax.Array, jax.Array]]) -> jax.Array:
         for weight, bias in layers:
             x = jax.nn.gelu(x @ weight + bias) + x
         return x
@@ -188,7 +241,6 @@ def _plan_deep_network() -> Any:
     return fuse(network).plan(matrix, [(matrix, row)] * 100, device="v5e")
 
 
-_BF16 = jnp.bfloat16
 _SMALL = np.ones((2, 8, 8), np.float32)
 _FUSE_WORKLOADS, _MATMUL_WORKLOADS = _workloads()
 SUITES = [

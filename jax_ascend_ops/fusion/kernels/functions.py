@@ -1,4 +1,4 @@
-"""float32 functions that a kernel compiler lacks, from operations that it has."""
+"""float32 functions that a kernel compiler lacks or gets wrong, built from ops that it has."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-# A minimax fit of erfc(z)·exp(z²)/t in t = 1/(1 + z/2), to 4.4e-8 wherever erfc is not 0.
+# Coefficients, lowest power first. These are a minimax fit of erfc(z)·exp(z²)/t as a polynomial in
+# t = 1/(1 + z/2). Its error is at most 4.4e-8 wherever erfc does not underflow.
 _ERFC_TERMS = (
     0.28208622,
     0.28237864,
@@ -20,7 +21,7 @@ _ERFC_TERMS = (
     0.28472644,
     -0.059100397,
 )
-# Taylor series, of the function over x.
+# Taylor series of f(x)/x: in x for expm1, and in x² for erf and atanh.
 _ERF_TERMS = [
     2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(11)
 ]
@@ -36,13 +37,13 @@ def _polynomial(x: jax.Array, terms: Sequence[float]) -> jax.Array:
 
 
 def _reciprocal(x: jax.Array) -> jax.Array:
-    """Of a positive x, to a few ULP. A GPU's exact division calls a routine, and spills for it."""
+    """1/x for x > 0, to a few ULP. Exact division on a GPU is a call, which spills registers."""
     root = lax.rsqrt(x)
     return root * root
 
 
 def logistic(x: jax.Array) -> jax.Array:
-    """The error grows by about one ULP for each unit below 0, where the result is tiny."""
+    """1/(1 + exp(-x)). For x < 0, where the result is tiny, the error is about |x| ULP."""
     return _reciprocal(1 + jnp.exp2(x * -math.log2(math.e)))
 
 
@@ -62,18 +63,18 @@ def expm1(x: jax.Array) -> jax.Array:
 
 
 def log1p(x: jax.Array) -> jax.Array:
-    """Near 0 it is 2·atanh(x / (2 + x))."""
+    """Near 0, where 1 + x would lose digits, this uses log(1 + x) = 2·atanh(x / (2 + x))."""
     ratio = x * _reciprocal(2 + x)
     series = 2 * ratio * _polynomial(ratio * ratio, _ATANH_TERMS)
     return jnp.where(jnp.abs(x) < 0.5, series, jnp.log(1 + x))
 
 
-def _to_even(x: jax.Array) -> jax.Array:
+def _round_to_even(x: jax.Array) -> jax.Array:
     return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
 
 
 def floor(x: jax.Array) -> jax.Array:
-    nearest = _to_even(x)
+    nearest = _round_to_even(x)
     return jnp.where(nearest > x, nearest - 1, nearest)
 
 
@@ -82,19 +83,19 @@ def ceil(x: jax.Array) -> jax.Array:
 
 
 def round_(x: jax.Array, *, rounding_method: lax.RoundingMethod) -> jax.Array:
-    nearest = _to_even(x)
+    nearest = _round_to_even(x)
     if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
         return nearest
     return jnp.where(jnp.abs(x - nearest) == 0.5, x + jnp.where(x < 0, -0.5, 0.5), nearest)
 
 
 def negate(x: jax.Array) -> jax.Array:
-    """Mosaic subtracts from zero, which gives +0 for +0."""
+    """Mosaic's own negation computes 0 - x, which gives +0 instead of -0 for x = +0."""
     return x * -1
 
 
 def sign(x: jax.Array) -> jax.Array:
-    """Keeps -0 and NaN."""
+    """Returns -0 and NaN unchanged, as `lax.sign` does."""
     return jnp.where(x > 0, jnp.ones_like(x), jnp.where(x < 0, jnp.full_like(x, -1), x))
 
 

@@ -1,0 +1,1 @@
+"""Connects partitioned graphs to the Pallas matmul kernels."""

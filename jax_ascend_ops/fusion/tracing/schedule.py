@@ -1,0 +1,260 @@
+"""Finds the regions of a program, and orders them among the steps that are not fused."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+
+from jax.extend.core import JaxprEqn, jaxprs_in_params, primitives
+
+from jax_ascend_ops.core.explain import equations_of
+from jax_ascend_ops.fusion.operator import MATMUL
+from jax_ascend_ops.fusion.partitioner import Template
+from jax_ascend_ops.fusion.tracing import rules
+from jax_ascend_ops.fusion.tracing.program import (
+    AnyJaxpr,
+    Program,
+    Step,
+    Value,
+    flatten,
+    remove_dead_code,
+)
+from jax_ascend_ops.fusion.tracing.region import EpilogueStep, Region
+
+
+@dataclasses.dataclass
+class Schedule:
+    """A program in the order in which it runs.
+
+    Attributes:
+        items: The regions, and the steps outside them.
+        nested: For each wrapper with a matmul inside, the schedule of its body.
+        reasons: For each other step in `items`, why it is not fused. Only plans read them.
+        has_unreachable_matmul: Whether a matmul lies inside a step that is not scheduled, such as a
+            loop.
+    """
+
+    program: Program
+    items: list[Step | Region] = dataclasses.field(default_factory=list)
+    nested: dict[Step, "Schedule"] = dataclasses.field(default_factory=dict)
+    reasons: dict[Step, str] = dataclasses.field(default_factory=dict)
+    has_unreachable_matmul: bool = False
+
+    def walk(self) -> Iterator[Region | tuple[Step, str]]:
+        """Yields each region, and each other step with its reason, in nested schedules too."""
+        for item in self.items:
+            if isinstance(item, Region):
+                yield item
+            elif item in self.nested:
+                yield from self.nested[item].walk()
+            else:
+                yield item, self.reasons[item]
+
+
+def make_schedule(jaxpr: AnyJaxpr, template: Template | None) -> Schedule:
+    """Groups the steps of a jaxpr into regions, in one pass over them."""
+    program = flatten(jaxpr)
+    scheduler = _Scheduler(program, template)
+    for step in program.steps:
+        scheduler.place(step)
+    return scheduler.finish()
+
+
+@dataclasses.dataclass(eq=False)
+class _Draft:
+    """A region that is still being assembled.
+
+    Attributes:
+        stage: Its position among the regions, counted from 1.
+        size: How many primitives its epilogue has, with wrappers inlined.
+    """
+
+    stage: int
+    dot: Step
+    epilogue: list[EpilogueStep] = dataclasses.field(default_factory=list)
+    size: int = 0
+
+    @property
+    def steps(self) -> list[Step]:
+        return [self.dot, *(each.step for each in self.epilogue)]
+
+
+class _Scheduler:
+    """Assigns each step to a region, or to a place between two regions.
+
+    Regions run in the order of their matmuls. The *stage* of a step or value is the last region
+    that it depends on, or 0 if there is none. A step that is not fused runs right after that
+    region. A step can join only that region, and only if it reads one of its values directly.
+    """
+
+    def __init__(self, program: Program, template: Template | None) -> None:
+        self._program, self._template = program, template
+        self._schedule = Schedule(program)
+        self._drafts: list[_Draft] = []
+        self._draft_of: dict[Value, _Draft] = {}
+        self._fused: set[Step] = set()
+        self._stage: dict[Value | Step, int] = collections.defaultdict(int)
+        self._stage_of_last_effect = 0
+        self._nested_results: set[Value] = set()
+        self._results = set(program.outputs)
+        self._consumers: dict[Value, list[Step]] = collections.defaultdict(list)
+        for step in program.steps:
+            for value in step.inputs:
+                self._consumers[value].append(step)
+
+    def place(self, step: Step) -> None:
+        """Places a step. All steps that it depends on have been placed."""
+        stage = max((self._stage[value] for value in step.inputs), default=0)
+        if step.primitive is primitives.dot_general_p:
+            reason = self._start_region(step)
+        elif _contains(step, lambda equation: equation.primitive is primitives.dot_general_p):
+            reason = self._schedule_body(step)
+        elif _contains(step, _is_operator_call):
+            reason = "contains a call of fuse or matmul, which has its own plan"
+        elif drafts := [self._draft_of[value] for value in step.inputs if value in self._draft_of]:
+            reason = self._extend_region(max(drafts, key=lambda draft: draft.stage), step)
+        elif not self._nested_results.isdisjoint(step.inputs):
+            reason = (
+                "the matmul is inside a checkpoint or a custom derivative, "
+                "and ops outside that cannot be fused with it"
+            )
+        elif stage > 0:
+            reason = "depends on a matmul only through other ops that are not fused"
+        else:
+            reason = "does not use the result of any region"
+
+        if reason is not None:
+            self._schedule.reasons[step] = reason
+        if step in self._fused:
+            stage = self._stage[step]
+        elif step.has_effects:  # Effects keep their order.
+            stage = self._stage_of_last_effect = max(stage, self._stage_of_last_effect)
+        self._stage.update(dict.fromkeys([step, *step.outputs], stage))
+
+    def finish(self) -> Schedule:
+        stages: list[list[Step | Region]] = [[]]
+        for draft in self._drafts:
+            self._unfuse_wasteful_steps(draft)
+            outputs = self._stored_values(draft.steps)
+            stages.append([Region(draft.dot, draft.epilogue, outputs, self._fused, self._template)])
+        for step in self._program.steps:
+            if step not in self._fused:
+                stages[self._stage[step]].append(step)
+        items = [item for stage in stages for item in stage]
+        self._schedule.items = remove_dead_code(items, self._program.outputs)
+        return self._schedule
+
+    # The next three methods return the reason why they could not place the step, or None.
+
+    def _start_region(self, dot: Step) -> str | None:
+        if reason := rules.matmul_unsupported_reason(dot):
+            return reason
+        self._drafts.append(_Draft(len(self._drafts) + 1, dot))
+        self._mark_fused(dot, self._drafts[-1])
+        return None
+
+    def _schedule_body(self, step: Step) -> str | None:
+        if not step.is_wrapper:
+            reason = f"fuse does not look for matmuls inside {step}; apply fuse to its body"
+        elif step.params.get("policy") is not None:
+            reason = "the checkpoint's policy must see plain matmuls to decide what to save"
+        else:
+            nested = self._schedule.nested[step] = make_schedule(step.body, self._template)
+            self._schedule.has_unreachable_matmul |= nested.has_unreachable_matmul
+            self._nested_results.update(step.outputs)
+            return None
+        self._schedule.has_unreachable_matmul = True
+        return reason
+
+    def _extend_region(self, draft: _Draft, step: Step) -> str | None:
+        on_chip = {value for value in step.inputs if self._draft_of.get(value) is draft}
+        new, shape = EpilogueStep.of(step), draft.dot.outputs[0].aval.shape
+        if reason := rules.epilogue_unsupported_reason(new.inlined, new.results, on_chip, shape):
+            return f"in its body, {reason}" if step.is_wrapper else reason
+        if any(self._stage[value] >= draft.stage for value in step.inputs if value not in on_chip):
+            return "another operand is not available until after the matmul has finished"
+        if self._template is Template.Fixpip:
+            return 'template="Fixpip" turns off the fusion of elementwise ops'
+        if draft.size + len(new.inlined) > rules.MAX_EPILOGUE_STEPS:
+            return f"an epilogue can have at most {rules.MAX_EPILOGUE_STEPS} ops"
+        draft.epilogue.append(new)
+        draft.size += len(new.inlined)
+        self._mark_fused(step, draft)
+        return None
+
+    def _mark_fused(self, step: Step, draft: _Draft) -> None:
+        self._fused.add(step)
+        self._stage[step] = draft.stage
+        self._draft_of.update(dict.fromkeys(step.outputs, draft))
+
+    def _stored_values(self, steps: list[Step]) -> list[Value]:
+        """The values that a region of these steps writes to memory, since others need them."""
+        inside = set(steps)
+        values = (value for step in steps for value in step.outputs)
+        return [value for value in values if self._escapes(value, inside)]
+
+    def _escapes(self, value: Value, inside: set[Step]) -> bool:
+        return value in self._results or not inside.issuperset(self._consumers[value])
+
+    def _needs_buffer(self, value: Value, inside: set[Step]) -> bool:
+        """Whether the value reaches memory even if XLA computes it.
+
+        That is so for a result of the program, and for an input of another region.
+        """
+        return value in self._results or any(
+            step in self._fused
+            or (
+                step.primitive is primitives.reshape_p
+                and self._needs_buffer(step.outputs[0], inside)
+            )
+            for step in self._consumers[value]
+            if step not in inside
+        )
+
+    def _unfuse_wasteful_steps(self, draft: _Draft) -> None:
+        """Leaves trailing steps unfused when fusing them would add memory traffic.
+
+        XLA merges such a step into its consumers, so that its result is never stored. This applies
+        to a final step that only widens, or whose operands are stored anyway, like `y * y` in a
+        norm. It applies to the whole epilogue if that would store more bytes than the product has.
+        """
+        inside = set(draft.steps)
+        on_chip = {value for step in inside for value in step.outputs}
+
+        def unfuse(each: EpilogueStep) -> None:
+            draft.epilogue.remove(each)
+            inside.remove(each.step)
+            self._fused.remove(each.step)
+            self._schedule.reasons[each.step] = (
+                "fusing would write more to memory; XLA can merge this into the ops that use it"
+            )
+
+        def need_buffers(values: list[Value]) -> bool:
+            return any(self._needs_buffer(value, inside) for value in values)
+
+        for each in draft.epilogue[::-1]:
+            step, operands = each.step, on_chip.intersection(each.step.inputs)
+            is_final = all(inside.isdisjoint(self._consumers[value]) for value in step.outputs)
+            is_cast = step.primitive is primitives.convert_element_type_p
+            widens = is_cast and _bytes_per_element(step.outputs) > _bytes_per_element(operands)
+            operands_are_stored = all(self._escapes(value, inside) for value in operands)
+            if is_final and (widens or operands_are_stored) and not need_buffers(step.outputs):
+                unfuse(each)
+        stored = self._stored_values(draft.steps)
+        stores_more = _bytes_per_element(stored) > _bytes_per_element(draft.dot.outputs)
+        if stores_more and not need_buffers(stored):
+            for each in draft.epilogue[::-1]:
+                unfuse(each)
+
+
+def _bytes_per_element(values: Iterable[Value]) -> int:
+    return sum(value.aval.dtype.itemsize for value in values)
+
+
+def _contains(step: Step, predicate: Callable[[JaxprEqn], bool]) -> bool:
+    """Whether the predicate holds for any equation that is nested in the step."""
+    bodies = jaxprs_in_params(step.params)
+    return any(predicate(equation) for body in bodies for equation in equations_of(body))
+
+
+def _is_operator_call(equation: JaxprEqn) -> bool:
+    return getattr(equation.params.get("call"), "operator", None) is MATMUL
