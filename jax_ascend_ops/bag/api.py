@@ -1,35 +1,35 @@
-"""The public bag functions."""
+"""The public EmbeddingBag functions."""
 
 import functools
-import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jax_ascend_ops.bag import checks, differentiable, shape_rule
-from jax_ascend_ops.bag.bags import Bags
-from jax_ascend_ops.bag.checks import Options
-from jax_ascend_ops.bag.row_wise import RENORM
+from jax_ascend_ops.bag import checks, operator
+from jax_ascend_ops.bag.options import Mode, Options
 from jax_ascend_ops.core import floats, meshes
 from jax_ascend_ops.core.dispatch import compute
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.indexing import saturate_to_int32
 from jax_ascend_ops.core.infer_shapes import with_shape_rule
 from jax_ascend_ops.core.operator import Request
+from jax_ascend_ops.core.types import ArrayLike
 
 
 class EmbeddingBagResult(NamedTuple):
-    """CANN's four outputs. The integers are int64 if indices or offsets are, else int32.
+    """The four outputs of CANN's EmbeddingBag.
+
+    The integer outputs are int64 if the indices or the offsets are 64-bit, and otherwise int32.
 
     Attributes:
         y: [B, D], the pooled rows.
-        offset2bag: [N], the bag of each position, padding included; -1 after the final offset.
-        bag_size: How many positions each bag keeps. [B], or [B + 1] ending in 0 with
-            `include_last_offset`.
-        max_indices: In max mode [B, D], the row of the table that won, or -1 for an empty bag.
-            Otherwise of shape [0].
+        offset2bag: [N], the bag of each index, padding included. It is -1 after the final offset.
+        bag_size: [B], how many indices of each bag are not padding. With `include_last_offset` it
+            is [B + 1], and the last entry is 0.
+        max_indices: In max mode [B, D], the row of the table that each maximum came from, or -1 for
+            an empty bag. In the other modes its shape is [0].
     """
 
     y: jax.Array
@@ -43,14 +43,14 @@ jax.export.register_namedtuple_serialization(
 )
 
 
-@with_shape_rule(shape_rule.bag)
+@with_shape_rule(checks.bag_shapes)
 def embedding_bag(
-    weight: Any,
-    indices: Any,
-    offsets: Any = None,
+    weight: ArrayLike,
+    indices: ArrayLike,
+    offsets: ArrayLike | None = None,
     *,
-    mode: str = "mean",
-    per_sample_weights: Any = None,
+    mode: Mode = "mean",
+    per_sample_weights: ArrayLike | None = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
     scale_grad_by_freq: bool = False,
@@ -58,30 +58,33 @@ def embedding_bag(
 ) -> jax.Array:
     """Looks up rows of a table and pools each bag of them (CANN's EmbeddingBag).
 
-    y[b] is the sum, mean or maximum of `weight[indices[j]]` over the positions j of bag b that are
-    not padding, and 0 if there are none. Sums run in float32 and are rounded once.
+    `y[b]` is the sum, mean or maximum of `weight[indices[j]]` over the positions j of bag b that
+    are not padding, or 0 if there are none. Sums accumulate in float32 and are rounded once.
 
     Args:
-        weight: [V, D]; float32, float16, bfloat16 or float64.
-        indices: Integers in [0, V): [N] with `offsets`, or [B, L] with one bag in each row.
-        offsets: Integers [B], the position at which each bag starts; the last bag ends at N.
-            Unused with 2-D indices.
+        weight: The table, [V, D], in float32, float16, bfloat16 or float64.
+        indices: Integers in [0, V). Either [N] with `offsets`, or [B, L] with one bag in each row.
+        offsets: Integers [B], the position at which each bag starts. The last bag ends at N. Not
+            used with 2-D indices.
         mode: "sum", "mean" or "max".
-        per_sample_weights: A factor for each position, in sum mode only; of the shape of `indices`
-            and the dtype of `weight`.
-        include_last_offset: `offsets` has B + 1 entries, and the last bag ends at the final one.
-            Indices after it are ignored, so they can be padded to a fixed length.
-        padding_idx: A row that is left out of every bag. Negative values count from the end, so
-            CANN's -1 is None here.
-        scale_grad_by_freq: Divide each row's gradient by the number of times that it occurs.
+        per_sample_weights: A factor for each index, with the shape of `indices` and the dtype of
+            `weight`. Only allowed in sum mode.
+        include_last_offset: Whether `offsets` has B + 1 entries, of which the final one ends the
+            last bag. Indices after it are ignored, so they can be padded to a fixed length.
+        padding_idx: A row that is left out of every bag. Negative values count from the end of the
+            table, so CANN's -1, which means no padding, is None here.
+        scale_grad_by_freq: Whether to divide each row's gradient by the number of times that the
+            row occurs in all bags.
         implementation: None to choose automatically, or "reference", "xla", "pallas_cpu", ...
 
     Returns:
-        [B, D] of the dtype of `weight`, differentiable in `weight` and `per_sample_weights`. Under
-        a trace, where values cannot raise, an index outside the table makes its bag NaN.
+        [B, D] in the dtype of `weight`, differentiable with respect to `weight` and
+        `per_sample_weights`. Traced indices cannot be checked; one that is outside the table makes
+        its bag NaN.
 
     Raises:
-        TypeError, ValueError: For a wrong dtype, shape or attribute, or a wrong concrete value.
+        TypeError, ValueError: For a wrong dtype, shape or attribute, or for indices or offsets
+            whose values are known and invalid.
     """
     arrays, options = checks.check_bag(
         weight,
@@ -96,20 +99,28 @@ def embedding_bag(
     return _pool(*arrays, options=options, request=Request.of(implementation))
 
 
-@with_shape_rule(shape_rule.bag)
+@with_shape_rule(checks.bag_shapes)
 def embedding_bag_with_aux(
-    weight: Any,
-    indices: Any,
-    offsets: Any = None,
+    weight: ArrayLike,
+    indices: ArrayLike,
+    offsets: ArrayLike | None = None,
     *,
-    mode: str = "mean",
-    per_sample_weights: Any = None,
+    mode: Mode = "mean",
+    per_sample_weights: ArrayLike | None = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
     scale_grad_by_freq: bool = False,
     implementation: ImplementationName | None = None,
 ) -> EmbeddingBagResult:
-    """`embedding_bag` with all of CANN's outputs: (y, offset2bag, bag_size, max_indices)."""
+    """`embedding_bag` with all four of CANN's outputs. It takes the same arguments.
+
+    Returns:
+        The named tuple `(y, offset2bag, bag_size, max_indices)`, where `y` is the result of
+        `embedding_bag`.
+
+    Raises:
+        TypeError, ValueError: As `embedding_bag` does.
+    """
     arrays, options = checks.check_bag(
         weight,
         indices,
@@ -123,31 +134,36 @@ def embedding_bag_with_aux(
     return _pool_with_aux(*arrays, options=options, request=Request.of(implementation))
 
 
-@with_shape_rule(shape_rule.sparse_gradient)
+@with_shape_rule(checks.sparse_gradient_shapes)
 def embedding_bag_sparse_grad(
-    cotangent: Any,
-    weight: Any,
-    indices: Any,
-    offsets: Any = None,
+    cotangent: ArrayLike,
+    weight: ArrayLike,
+    indices: ArrayLike,
+    offsets: ArrayLike | None = None,
     *,
-    mode: str = "mean",
-    per_sample_weights: Any = None,
+    mode: Mode = "mean",
+    per_sample_weights: ArrayLike | None = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
     scale_grad_by_freq: bool = False,
     implementation: ImplementationName | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """The gradient of `embedding_bag` in `weight`, for the touched rows only.
+    """The gradient of `embedding_bag` with respect to `weight`, for only the rows that it reads.
 
-    `weight.at[rows].add(-lr * values, mode="drop")` is a step of SGD.
+    With the result, `weight.at[rows].add(-lr * values, mode="drop")` is a step of SGD. All
+    arguments after `cotangent` are those of `embedding_bag`.
 
     Args:
-        cotangent: [B, D], the gradient of the loss in y; cast to the dtype of `weight`. The other
-            arguments are those of `embedding_bag`.
+        cotangent: [B, D], the gradient of the loss with respect to y. It is cast to the dtype of
+            `weight`.
 
     Returns:
-        `rows`, int32 [N], and `values`, [N, D] of the dtype of `weight`. Each touched row stands
-        once, at the first position that names it. Other entries have row V and zeros.
+        `(rows, values)`: int32 [N], and [N, D] in the dtype of `weight`. Each touched row appears
+        once, at the first position that names it. The other entries have row V and zero values.
+
+    Raises:
+        TypeError, ValueError: As `embedding_bag` does, or if `cotangent` is not a float array with
+            the shape of y.
     """
     arrays, options = checks.check_bag(
         weight,
@@ -159,44 +175,47 @@ def embedding_bag_sparse_grad(
         padding_idx=padding_idx,
         scale_grad_by_freq=scale_grad_by_freq,
     )
-    cotangent = checks.check_cotangent(cotangent, *arrays[:3], options)
+    cotangent = checks.check_cotangent(cotangent, arrays, options)
     return _sparse_grad(cotangent, *arrays, options=options, request=Request.of(implementation))
 
 
-@with_shape_rule(shape_rule.renorm)
+@with_shape_rule(checks.renorm_shapes)
 def embedding_renorm(
-    weight: Any,
-    indices: Any,
-    max_norm: Any,
+    weight: ArrayLike,
+    indices: ArrayLike,
+    max_norm: ArrayLike,
     *,
     norm_type: float = 2.0,
     implementation: ImplementationName | None = None,
 ) -> jax.Array:
-    """The table after PyTorch's `max_norm` step, which that library does in place.
+    """Limits the norms of the indexed rows, as PyTorch's `max_norm` option does in place.
 
     Each row that `indices` names and whose norm exceeds `max_norm` is multiplied by
-    max_norm / (norm + 1e-7). Derivatives treat that factor as a constant.
+    `max_norm / (norm + 1e-7)`. Derivatives treat that factor as a constant.
 
     Args:
-        weight: [V, D]; float32, float16, bfloat16 or float64.
-        indices: Integers in [0, V), of any shape. Under a trace, others are skipped.
-        max_norm: A scalar, not negative; it may be traced.
-        norm_type: The p of the p-norm: positive, or `float("inf")`.
-        implementation: None for the best one here, "xla" or "reference".
+        weight: The table, [V, D], in float32, float16, bfloat16 or float64.
+        indices: Integers in [0, V), of any shape. Traced indices outside that range are skipped.
+        max_norm: A non-negative scalar, which may be traced.
+        norm_type: The p of the p-norm: a positive number or `float("inf")`.
+        implementation: None to choose automatically, "xla" or "reference".
+
+    Returns:
+        The new table, with the shape and dtype of `weight`. Other rows are unchanged, bit for bit.
+
+    Raises:
+        TypeError, ValueError: For a wrong dtype, shape or `norm_type`, or for indices or a
+            `max_norm` whose values are known and invalid.
     """
-    weight, indices = checks.check_table_and_indices(weight, indices)
-    max_norm = checks.check_max_norm(max_norm)
-    if not isinstance(norm_type, numbers.Real) or not float(norm_type) > 0:
-        raise ValueError(f"norm_type must be a positive number or inf; got {norm_type!r}")
-    checks.check_index_values(indices, weight.shape[0])
+    table, indices, max_norm, norm_type = checks.check_renorm(weight, indices, max_norm, norm_type)
     request = Request.of(implementation)
-    return _renorm(weight, indices, max_norm, norm_type=float(norm_type), request=request)
+    return _renorm(table, indices, max_norm, norm_type=norm_type, request=request)
 
 
-def _y_spec(weight: jax.Array, indices: jax.Array) -> PartitionSpec:
-    """On an explicit mesh, y is split as the bags and the table's columns are."""
+def _y_spec(table: jax.Array, indices: jax.Array) -> PartitionSpec:
+    """On an explicit mesh, y is sharded like the bags on one axis and the table on the other."""
     by_bag = meshes.spec_of(indices)[0] if indices.ndim == 2 else None
-    by_column = meshes.spec_of(weight)[1]
+    by_column = meshes.spec_of(table)[1]
     return PartitionSpec(by_bag, None if meshes.share_an_axis(by_bag, by_column) else by_column)
 
 
@@ -204,62 +223,92 @@ _jit_bag = functools.partial(jax.jit, static_argnames=("options", "request"))
 
 
 @_jit_bag
-def _pool(weight: Any, indices: Any, *lists: Any, options: Options, request: Request) -> Any:
-    def pool(table: Any, *lists: Any) -> jax.Array:
-        return differentiable.pool(
-            table,
-            Bags.of(*lists, include_last_offset=options.include_last_offset, request=request),
-            options,
-            request,
-            False,
-        )[0]
+def _pool(
+    table: jax.Array,
+    indices: jax.Array,
+    offsets: jax.Array | None,
+    weights: jax.Array | None,
+    *,
+    options: Options,
+    request: Request,
+) -> jax.Array:
+    def pool(
+        table: jax.Array, indices: jax.Array, offsets: jax.Array | None, weights: jax.Array | None
+    ) -> jax.Array:
+        bags = operator.make_bags(indices, offsets, weights, options, request)
+        return operator.pool(table, bags, options, request)[0]
 
-    return meshes.with_auto_axes(pool, _y_spec(weight, indices), weight, indices, *lists)
+    return meshes.with_auto_axes(pool, _y_spec(table, indices), table, indices, offsets, weights)
 
 
 @_jit_bag
 def _pool_with_aux(
-    weight: Any, indices: Any, offsets: Any, scales: Any, *, options: Options, request: Request
+    table: jax.Array,
+    indices: jax.Array,
+    offsets: jax.Array | None,
+    weights: jax.Array | None,
+    *,
+    options: Options,
+    request: Request,
 ) -> EmbeddingBagResult:
-    wide = any(x is not None and x.dtype.itemsize == 8 for x in (indices, offsets))
+    is_64_bit = any(x is not None and x.dtype.itemsize == 8 for x in (indices, offsets))
     is_max = options.mode == "max"
 
-    def pool(table: Any, *lists: Any) -> EmbeddingBagResult:
-        bags = Bags.of(*lists, include_last_offset=options.include_last_offset, request=request)
-        y, winners = differentiable.pool(table, bags, options, request, is_max)
+    def pool(
+        table: jax.Array, indices: jax.Array, offsets: jax.Array | None, weights: jax.Array | None
+    ) -> EmbeddingBagResult:
+        bags = operator.make_bags(indices, offsets, weights, options, request)
+        y, argmax = operator.pool(table, bags, options, request, find_argmax=is_max)
         sizes = jnp.pad(bags.sizes(options.padding_idx), (0, int(options.include_last_offset)))
-        rows = jnp.zeros(0, jnp.int32)
-        if is_max:
-            rows = jnp.where(winners >= 0, bags.index_at(winners), -1)
-        integers = (
-            x.astype(jnp.int64 if wide else jnp.int32) for x in (bags.owners(), sizes, rows)
-        )
-        return EmbeddingBagResult(y, *integers)
+        max_indices = jnp.zeros(0, jnp.int32)
+        if argmax is not None:
+            max_indices = jnp.where(argmax >= 0, bags.index_at(argmax), -1)
+        dtype = jnp.int64 if is_64_bit else jnp.int32
+        integers = bags.segment_ids(), sizes, max_indices
+        return EmbeddingBagResult(y, *(x.astype(dtype) for x in integers))
 
-    y_spec = _y_spec(weight, indices)
+    y_spec = _y_spec(table, indices)
     by_bag = PartitionSpec(y_spec[0])
-    specs = EmbeddingBagResult(y_spec, by_bag, by_bag, y_spec if is_max else PartitionSpec())  # type: ignore[arg-type]
-    return meshes.with_auto_axes(pool, specs, weight, indices, offsets, scales)
+    specs = EmbeddingBagResult._make(
+        (y_spec, by_bag, by_bag, y_spec if is_max else PartitionSpec())
+    )
+    return meshes.with_auto_axes(pool, specs, table, indices, offsets, weights)
 
 
 @_jit_bag
 def _sparse_grad(
-    cotangent: Any, weight: Any, *lists: Any, options: Options, request: Request
-) -> Any:
-    def gradient(cotangent: Any, table: Any, *lists: Any) -> Any:
-        bags = Bags.of(*lists, include_last_offset=options.include_last_offset, request=request)
-        return differentiable.sparse_gradient(cotangent, table, bags, options, request)
+    cotangent: jax.Array,
+    table: jax.Array,
+    indices: jax.Array,
+    offsets: jax.Array | None,
+    weights: jax.Array | None,
+    *,
+    options: Options,
+    request: Request,
+) -> tuple[jax.Array, jax.Array]:
+    def gradient(
+        cotangent: jax.Array,
+        table: jax.Array,
+        indices: jax.Array,
+        offsets: jax.Array | None,
+        weights: jax.Array | None,
+    ) -> tuple[jax.Array, jax.Array]:
+        bags = operator.make_bags(indices, offsets, weights, options, request)
+        return operator.sparse_gradient(cotangent, table, bags, options, request)
 
-    specs = PartitionSpec(), PartitionSpec(None, meshes.spec_of(weight)[1])
-    return meshes.with_auto_axes(gradient, specs, cotangent.astype(weight.dtype), weight, *lists)
+    specs = PartitionSpec(), PartitionSpec(None, meshes.spec_of(table)[1])
+    cotangent = cotangent.astype(table.dtype)
+    return meshes.with_auto_axes(gradient, specs, cotangent, table, indices, offsets, weights)
 
 
 @functools.partial(jax.jit, static_argnames=("norm_type", "request"))
-def _renorm(weight: Any, indices: Any, max_norm: Any, *, norm_type: float, request: Request) -> Any:
-    def renorm(table: Any, indices: Any, max_norm: Any) -> jax.Array:
+def _renorm(
+    table: jax.Array, indices: jax.Array, max_norm: jax.Array, *, norm_type: float, request: Request
+) -> jax.Array:
+    def renorm(table: jax.Array, indices: jax.Array, max_norm: jax.Array) -> jax.Array:
         max_norm = max_norm.astype(floats.accumulator_dtype(table.dtype))
-        rows = saturate_to_int32(indices).reshape(-1)
-        return compute(RENORM, request, table, rows, max_norm, norm_type=norm_type)
+        indices = saturate_to_int32(indices).reshape(-1)
+        return compute(operator.RENORM, request, table, indices, max_norm, norm_type=norm_type)
 
-    spec = PartitionSpec(*meshes.spec_of(weight))
-    return meshes.with_auto_axes(renorm, spec, weight, indices, max_norm)
+    spec = PartitionSpec(*meshes.spec_of(table))
+    return meshes.with_auto_axes(renorm, spec, table, indices, max_norm)

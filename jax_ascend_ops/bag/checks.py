@@ -1,117 +1,202 @@
-"""Checks of the bag functions' arguments, ahead of any implementation."""
+"""The argument checks of the bag functions, and their rules for `infer_shapes`."""
 
 import math
-from typing import Any, NamedTuple
+import numbers
+from typing import NamedTuple, cast, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_ascend_ops.bag.bags import MAX_POSITIONS
-from jax_ascend_ops.core import inputs
-from jax_ascend_ops.core.types import Array
+from jax_ascend_ops.bag.options import Mode, Options
+from jax_ascend_ops.core import inputs, shapes
+from jax_ascend_ops.core.shapes import ANY_RANK, UNKNOWN
+from jax_ascend_ops.core.types import Array, Extent, Shape
 from jax_ascend_ops.pallas import compat
 
-MODES = ("sum", "mean", "max")
+_MODES = get_args(Mode)
 _INT32_MAX = np.iinfo(np.int32).max
 
 
-class Options(NamedTuple):
-    """A bag's checked attributes.
+class BagArrays(NamedTuple):
+    """The checked arrays of a bag function, in the order of its arguments."""
 
-    Attributes:
-        padding_idx: A row number or None.
-        table_axes: The `shard_map` axes over which the table's rows are split.
-        table_is_computed: Whether XLA may be able to avoid storing the table, as for `w[i]`.
-    """
-
-    mode: str
-    include_last_offset: bool
-    padding_idx: int | None
-    scale_grad_by_freq: bool
-    table_axes: tuple[str, ...] = ()
-    table_is_computed: bool = False
-
-
-def check_mode(mode: Any) -> str:
-    if not isinstance(mode, str) or mode not in MODES:
-        raise ValueError(f"mode must be 'sum', 'mean' or 'max'; got {mode!r}")
-    return mode
-
-
-def check_table_and_indices(weight: Any, indices: Any) -> tuple[Array, Array]:
-    weight, given = inputs.as_array("weight", weight), inputs.as_array("indices", indices)
-    if weight.dtype.kind in "iu" and given.dtype in inputs.FLOAT_DTYPES:
-        raise TypeError(
-            f"weight is {weight.dtype} and indices is {given.dtype}: they look swapped. The order "
-            "here is (weight, indices), unlike PyTorch's"
-        )
-    weight, count = inputs.as_float_array("weight", weight), math.prod(given.shape)
-    indices = inputs.as_integer_array("indices", given if count != 0 else indices)
-    if weight.ndim != 2:
-        raise ValueError(f"weight must have shape [rows, width]; got {weight.shape}")
-    for what, size in (("rows in weight", weight.shape[0]), ("indices", count)):
-        if inputs.is_static(size) and size >= MAX_POSITIONS:
-            raise ValueError(f"there must be fewer than 2^30 {what}; got {size}")
-    return weight, indices
-
-
-def check_index_values(indices: Array, rows: Any, used: int | None = None) -> None:
-    """Raises if the first `used` indices (default: all) are known and one is outside the table."""
-    values = inputs.concrete_values(indices)
-    if values is None or values.size == 0:
-        return
-    limit = rows if inputs.is_static(rows) else _INT32_MAX
-    flat = values.reshape(-1)[:used]
-    if not inputs.all_in_range(flat, limit):
-        first = int(np.argmax((flat < 0) | (flat >= limit)))
-        where = ", ".join(map(str, np.unravel_index(first, values.shape)))
-        raise ValueError(
-            f"indices[{where}] is {flat[first]}, outside the table: it must be in [0, {rows})"
-        )
+    table: Array
+    indices: Array
+    offsets: Array | None
+    weights: Array | None
 
 
 def check_bag(
-    weight: Any,
-    indices: Any,
-    offsets: Any,
-    per_sample_weights: Any,
+    weight: object,
+    indices: object,
+    offsets: object,
+    per_sample_weights: object,
     *,
-    mode: Any,
-    include_last_offset: Any,
-    padding_idx: Any,
-    scale_grad_by_freq: Any,
-) -> tuple[tuple[Array, Array, Array | None, Array | None], Options]:
-    """The four arrays and the options. With 2-D indices, only the dtype of offsets counts."""
-    weight, indices = check_table_and_indices(weight, indices)
-    if indices.ndim not in (1, 2):
-        raise ValueError(f"indices must have shape [N] or [bags, length]; got {indices.shape}")
+    mode: object,
+    include_last_offset: object,
+    padding_idx: object,
+    scale_grad_by_freq: object,
+) -> tuple[BagArrays, Options]:
+    """Checks the arguments of `embedding_bag`. With 2-D indices, the offsets' values are unused."""
+    table, indices = _check_table_and_indices(weight, indices)
+    offsets = None if offsets is None else inputs.as_integer_array("offsets", offsets)
     options = Options(
-        check_mode(mode),
+        _check_mode(mode),
         inputs.as_flag("include_last_offset", include_last_offset) and indices.ndim == 1,
-        _check_padding(padding_idx, weight.shape[0]),
+        _check_padding_idx(padding_idx, table.shape[0]),
         inputs.as_flag("scale_grad_by_freq", scale_grad_by_freq),
-        table_is_computed=inputs.is_traced(weight) and compat.is_computed(weight),
+        table_is_computed=inputs.is_traced(table) and compat.is_computed(table),
     )
-    if offsets is not None:
-        offsets = inputs.as_integer_array("offsets", offsets)
-        if offsets.ndim != 1:
-            raise ValueError(f"offsets must have shape [M]; got {offsets.shape}")
-    scales = None
+    offsets_shape = None if offsets is None else offsets.shape
+    _check_bag_shapes(indices.shape, offsets_shape, options.include_last_offset)
+    weights = None
     if per_sample_weights is not None:
-        scales = _check_scales(per_sample_weights, weight, indices, mode)
-    used = None
-    if indices.ndim == 1:
-        if offsets is None:
-            raise ValueError("1-D indices need offsets; or pass indices of shape [bags, length]")
-        used = _check_offsets(offsets, indices.shape[0], options.include_last_offset)
-    check_index_values(indices, weight.shape[0], used)
-    if used == 0:  # none was checked
+        weights = inputs.as_float_array("per_sample_weights", per_sample_weights)
+        _check_weights_shape(weights.shape, indices.shape, options.mode)
+        if inputs.device_dtype(weights) != inputs.device_dtype(table):
+            raise TypeError(
+                f"per_sample_weights must have the dtype of weight, {table.dtype}; "
+                f"got {weights.dtype}"
+            )
+    in_bags = None
+    if indices.ndim == 1 and offsets is not None:
+        in_bags = _check_offset_values(offsets, indices.shape[0], options.include_last_offset)
+    _check_index_values(indices, table.shape[0], in_bags)
+    if in_bags == 0:  # No index was checked, so an invalid 64-bit one must not wrap into range.
         indices = inputs.clip_before_narrowing(indices)
-    return (weight, indices, offsets, scales), options
+    return BagArrays(table, indices, offsets, weights), options
 
 
-def _check_padding(padding_idx: Any, rows: Any) -> int | None:
+def check_cotangent(cotangent: object, arrays: BagArrays, options: Options) -> Array:
+    cotangent = inputs.as_float_array("cotangent", cotangent)
+    offsets_shape = None if arrays.offsets is None else arrays.offsets.shape
+    num_bags = _num_bags(arrays.indices.shape, offsets_shape, options.include_last_offset)
+    _check_same_shape("cotangent", cotangent.shape, "y", (num_bags, arrays.table.shape[1]))
+    return cotangent
+
+
+def check_renorm(
+    weight: object, indices: object, max_norm: object, norm_type: object
+) -> tuple[Array, Array, Array, float]:
+    """Checks the arguments of `embedding_renorm`, and returns them in the same order."""
+    table, indices = _check_table_and_indices(weight, indices)
+    max_norm = inputs.as_array("max_norm", max_norm)
+    if max_norm.ndim != 0 or jnp.iscomplexobj(max_norm):
+        raise ValueError(f"max_norm must be a real scalar; got {max_norm.dtype}{max_norm.shape}")
+    value = inputs.concrete_values(max_norm)
+    if value is not None and not value >= 0:
+        raise ValueError(f"max_norm must be 0 or more; got {value}")
+    if not isinstance(norm_type, numbers.Real) or not float(norm_type) > 0:
+        raise ValueError(f"norm_type must be a positive number or inf; got {norm_type!r}")
+    _check_index_values(indices, table.shape[0])
+    return table, indices, max_norm, float(norm_type)
+
+
+def bag_shapes(
+    weight: object,
+    indices: object,
+    offsets: object,
+    mode: object,
+    per_sample_weights: object,
+    include_last_offset: object,
+    **_: object,
+) -> dict[str, Shape]:
+    """The rule of `embedding_bag`. As in CANN, a shape with one unknown extent is all unknown."""
+    table = _check_table_shape(shapes.as_shape("weight", weight))
+    indices = shapes.as_shape("indices", indices)
+    offsets = None if offsets is None else shapes.as_shape("offsets", offsets)
+    mode = _check_mode(mode)
+    has_last = inputs.as_flag("include_last_offset", include_last_offset) and len(indices) == 1
+    _check_bag_shapes(indices, offsets, has_last)
+    if per_sample_weights is not None:
+        weights = shapes.as_shape("per_sample_weights", per_sample_weights)
+        _check_weights_shape(weights, indices, mode)
+    num_bags = _num_bags(indices, offsets, has_last)
+    y = (num_bags, table[1] if shapes.is_known(*table) else UNKNOWN)
+    return {
+        "y": y,
+        "offset2bag": (shapes.product(*indices),),
+        "bag_size": (UNKNOWN if num_bags == UNKNOWN else num_bags + has_last,),
+        "max_indices": y if mode == "max" else (0,),
+    }
+
+
+def sparse_gradient_shapes(
+    weight: object, indices: object, cotangent: object = ANY_RANK, **others: object
+) -> dict[str, Shape]:
+    """The rule of `embedding_bag_sparse_grad`."""
+    forward = bag_shapes(weight, indices, **others)
+    _check_same_shape("cotangent", shapes.as_shape("cotangent", cotangent), "y", forward["y"])
+    return {"rows": forward["offset2bag"], "values": (*forward["offset2bag"], forward["y"][1])}
+
+
+def renorm_shapes(weight: object, **_: object) -> dict[str, Shape]:
+    """The rule of `embedding_renorm`."""
+    return {"y": _check_table_shape(shapes.as_shape("weight", weight))}
+
+
+def _check_table_shape(table: Shape) -> Shape:
+    return shapes.with_rank("weight", table, 2)
+
+
+def _check_bag_shapes(indices: Shape, offsets: Shape | None, include_last_offset: bool) -> None:
+    shapes.check_rank("indices", indices, 1, 2)
+    if offsets is not None:
+        shapes.check_rank("offsets", offsets, 1)
+        if include_last_offset and inputs.is_empty(*offsets):
+            raise ValueError("offsets must have at least one entry with include_last_offset")
+    elif len(indices) == 1 and indices != ANY_RANK:
+        raise ValueError("1-D indices need offsets; or pass indices of shape [bags, length]")
+
+
+def _check_weights_shape(weights: Shape, indices: Shape, mode: Mode) -> None:
+    if mode != "sum":
+        raise ValueError(f"per_sample_weights needs mode='sum'; got mode={mode!r}")
+    _check_same_shape("per_sample_weights", weights, "indices", indices)
+
+
+def _check_same_shape(name: str, shape: Shape, other_name: str, other: Shape) -> None:
+    if shape == other or ANY_RANK in (shape, other):
+        return
+    pairs = zip(shape, other, strict=False)
+    if len(shape) != len(other) or any(a != b and shapes.is_known(a, b) for a, b in pairs):
+        raise ValueError(f"{name} must have the shape of {other_name}, {other}; got {shape}")
+
+
+def _num_bags(indices: Shape, offsets: Shape | None, include_last_offset: bool) -> Extent:
+    if len(indices) == 2:
+        return indices[0] if shapes.is_known(*indices) else UNKNOWN
+    if offsets is None or not shapes.is_known(*offsets):
+        return UNKNOWN
+    return offsets[0] - int(include_last_offset)
+
+
+def _check_mode(mode: object) -> Mode:
+    if not isinstance(mode, str) or mode not in _MODES:
+        raise ValueError(f"mode must be 'sum', 'mean' or 'max'; got {mode!r}")
+    return cast(Mode, mode)
+
+
+def _check_table_and_indices(weight: object, indices: object) -> tuple[Array, Array]:
+    table, given = inputs.as_array("weight", weight), inputs.as_array("indices", indices)
+    if table.dtype.kind in "iu" and given.dtype in inputs.FLOAT_DTYPES:
+        raise TypeError(
+            f"weight is {table.dtype} and indices is {given.dtype}: they look swapped. The order "
+            "here is (weight, indices), unlike PyTorch's"
+        )
+    table, count = inputs.as_float_array("weight", table), math.prod(given.shape)
+    # An empty list has become a float array, so it is converted again, as integers.
+    indices = inputs.as_integer_array("indices", given if count != 0 else indices)
+    rows, _ = _check_table_shape(table.shape)
+    for what, size in (("rows in weight", rows), ("indices", count)):
+        if inputs.is_static(size) and size >= MAX_POSITIONS:
+            raise ValueError(f"there must be fewer than 2^30 {what}; got {size}")
+    return table, indices
+
+
+def _check_padding_idx(padding_idx: object, rows: Extent) -> int | None:
     if padding_idx is None:
         return None
     padding_idx = inputs.as_integer("padding_idx", padding_idx)
@@ -126,27 +211,26 @@ def _check_padding(padding_idx: Any, rows: Any) -> int | None:
     return padding_idx % rows
 
 
-def _check_scales(per_sample_weights: Any, weight: Array, indices: Array, mode: str) -> Array:
-    if mode != "sum":
-        raise ValueError(f"per_sample_weights needs mode='sum'; got mode={mode!r}")
-    scales = inputs.as_float_array("per_sample_weights", per_sample_weights)
-    if inputs.device_dtype(scales) != inputs.device_dtype(weight):
-        raise TypeError(
-            f"per_sample_weights must have the dtype of weight, {weight.dtype}; got {scales.dtype}"
-        )
-    if scales.shape != indices.shape:
+def _check_index_values(indices: Array, rows: Extent, count: int | None = None) -> None:
+    """Checks that the first `count` indices (by default all) are in the table, unless traced."""
+    values = inputs.concrete_values(indices)
+    if values is None or values.size == 0:
+        return
+    limit = rows if inputs.is_static(rows) else _INT32_MAX
+    flat = values.reshape(-1)[:count]
+    if not inputs.all_in_range(flat, limit):
+        first = int(np.argmax((flat < 0) | (flat >= limit)))
+        where = ", ".join(map(str, np.unravel_index(first, values.shape)))
         raise ValueError(
-            f"per_sample_weights must have the shape of indices, {indices.shape}; "
-            f"got {scales.shape}"
+            f"indices[{where}] is {flat[first]}, outside the table: it must be in [0, {rows})"
         )
-    return scales
 
 
-def _check_offsets(offsets: Array, positions: Any, include_last_offset: bool) -> int | None:
-    """Returns how many leading indices are known to lie in a bag; None for all."""
+def _check_offset_values(
+    offsets: Array, positions: Extent, include_last_offset: bool
+) -> int | None:
+    """Returns how many leading indices are known to be in a bag, or None if all of them are."""
     if inputs.is_empty(offsets.shape[0]):
-        if include_last_offset:
-            raise ValueError("offsets must have at least one entry with include_last_offset")
         return 0
     if include_last_offset and not inputs.is_static(offsets.shape[0]):
         try:
@@ -161,9 +245,9 @@ def _check_offsets(offsets: Array, positions: Any, include_last_offset: bool) ->
         return 0 if include_last_offset else None
     if values.item(0) != 0:
         raise ValueError(f"offsets[0] must be 0; got {values[0]}")
-    falls = values[1:] < values[:-1]
-    if np.count_nonzero(falls):
-        at = int(np.argmax(falls)) + 1
+    decreases = values[1:] < values[:-1]
+    if np.count_nonzero(decreases):
+        at = int(np.argmax(decreases)) + 1
         raise ValueError(
             f"offsets must not decrease; offsets[{at}] is {values[at]}, after {values[at - 1]}"
         )
@@ -172,27 +256,3 @@ def _check_offsets(offsets: Array, positions: Any, include_last_offset: bool) ->
             f"offsets must not exceed the number of indices, {positions}; the last is {last}"
         )
     return last if include_last_offset else None
-
-
-def check_cotangent(
-    cotangent: Any, weight: Array, indices: Array, offsets: Array | None, options: Options
-) -> Array:
-    cotangent = inputs.as_float_array("cotangent", cotangent)
-    bags = indices.shape[0]
-    if indices.ndim == 1 and offsets is not None:
-        bags = offsets.shape[0] - int(options.include_last_offset)
-    if cotangent.shape != (bags, weight.shape[1]):
-        raise ValueError(
-            f"cotangent must have the shape of y, {(bags, weight.shape[1])}; got {cotangent.shape}"
-        )
-    return cotangent
-
-
-def check_max_norm(max_norm: Any) -> Array:
-    max_norm = inputs.as_array("max_norm", max_norm)
-    if max_norm.ndim != 0 or jnp.iscomplexobj(max_norm):
-        raise ValueError(f"max_norm must be a real scalar; got {max_norm.dtype}{max_norm.shape}")
-    value = inputs.concrete_values(max_norm)
-    if value is not None and not value >= 0:
-        raise ValueError(f"max_norm must be 0 or more; got {value}")
-    return max_norm

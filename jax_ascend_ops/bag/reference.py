@@ -1,86 +1,212 @@
-"""EmbeddingBag in plain jnp. JAX derives its gradients."""
+"""EmbeddingBag, its gradients and `embedding_renorm` in plain jnp, written from the formulas.
 
-import functools
+Everything else is checked against these functions, so they share no arithmetic with it: they read
+the fields of `Bags` and call none of its methods.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ops import segment_max, segment_min, segment_sum
 
-from jax_ascend_ops.bag.bags import Bags, classify, pooled_dtype
+from jax_ascend_ops.bag.bags import Bags
+from jax_ascend_ops.bag.options import Mode
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty
+from jax_ascend_ops.core.types import Extent
+
+
+def bounds(offsets: jax.Array, end: jax.Array, *, append_end: bool) -> jax.Array:
+    """bounds[b] = min(max(0, offsets[0], ..., offsets[b]), end), and then `end` if asked for."""
+    starts = jnp.minimum(lax.cummax(jnp.maximum(offsets, 0)), end)
+    return jnp.append(starts, end) if append_end else starts
+
+
+class _Positions(NamedTuple):
+    """What is known about each position. All arrays are [N]."""
+
+    num_bags: Extent
+    bag: jax.Array  # Outside [0, B) for a position that is in no bag.
+    row: jax.Array
+    is_kept: jax.Array  # It is in a bag and is not padding.
+    is_pooled: jax.Array  # It is kept and its row is in the table.
+
+    @classmethod
+    def of(cls, bags: Bags, table_rows: Extent, padding_idx: int | None) -> "_Positions":
+        row = bags.indices.reshape(-1)
+        if bags.bounds is None:
+            num_bags = bags.indices.shape[0]
+            bag = jnp.broadcast_to(iota(num_bags)[:, None], bags.indices.shape).reshape(-1)
+        else:
+            num_bags = bags.bounds.shape[0] - 1
+            bags_starting_at = segment_sum(jnp.ones_like(bags.bounds), bags.bounds, row.shape[0])
+            bag = jnp.cumsum(bags_starting_at, dtype=jnp.int32) - 1
+        is_kept = (bag >= 0) & (bag < int32(num_bags))
+        if padding_idx is not None:
+            is_kept &= row != padding_idx
+        return cls(num_bags, bag, row, is_kept, is_kept & (row >= 0) & (row < int32(table_rows)))
+
+    def count_by_bag(self, flags: jax.Array) -> jax.Array:
+        """int32 [B, 1]: how many of each bag's flags are set."""
+        return segment_sum(flags.astype(jnp.int32), self.bag, self.num_bags)[:, None]
+
+    def frequency(self, table_rows: Extent) -> jax.Array:
+        """int32 [N, 1]: how often each position's row occurs in all bags, and at least 1."""
+        by_row = segment_sum(self.is_pooled.astype(jnp.int32), self.row, table_rows)
+        return jnp.maximum(take(by_row, self.row), 1)[:, None]
+
+    def mask(self, values: jax.Array) -> jax.Array:
+        """`values` [N, k], with zeros at the positions that are not pooled."""
+        return jnp.where(self.is_pooled[:, None], values, 0)
+
+
+def _widen(x: jax.Array) -> jax.Array:
+    """Apply it before a gather, so that the gather's transpose accumulates in float32 too."""
+    return x.astype(floats.accumulator_dtype(x.dtype))
 
 
 def pool(
     table: jax.Array,
-    indices: jax.Array,
-    bounds: jax.Array | None,
-    scales: jax.Array | None,
+    bags: Bags,
     *,
-    mode: str,
+    mode: Mode,
     padding_idx: int | None,
-    find_winners: bool,
     scale_grad_by_freq: bool,
+    find_argmax: bool,
     partial: bool = False,
     table_is_computed: bool = False,
 ) -> tuple[jax.Array, jax.Array | None]:
-    """y [B, D], and with `find_winners` the position that won each maximum, or -1.
+    """y [B, D], and with `find_argmax` the position of each maximum, or -1 if there is none."""
+    at = _Positions.of(bags, table.shape[0], padding_idx)
+    dtype = floats.accumulator_dtype(table.dtype) if partial and mode != "max" else table.dtype
+    if is_empty(at.num_bags, table.shape[1]):
+        y = jnp.zeros_like(table, dtype, shape=(at.num_bags, table.shape[1]))
+        return y, y.astype(jnp.int32) if find_argmax else None
 
-    `shards` says what `partial` means.
-    """
-    bags, dtype = Bags(indices, bounds, scales).flat(), pooled_dtype(table.dtype, mode, partial)
-    if is_empty(bags.count, table.shape[1]):
-        y = jnp.zeros_like(table, dtype, shape=(bags.count, table.shape[1]))
-        return y, y.astype(jnp.int32) if find_winners else None
-    owners = bags.owners()
-    usable, bad = classify(bags.indices, table.shape[0], padding_idx)
-    usable &= owners >= 0
-    per_bag = functools.partial(jax.ops.segment_sum, segment_ids=owners, num_segments=bags.count)
-    spoiled = per_bag((bad & (not partial)).astype(jnp.int32))[:, None] > 0
-
-    # Widened before the gather, so that its transpose accumulates in float32 too.
-    rows = take(table.astype(floats.accumulator_dtype(table.dtype)), bags.indices)
-    rows = jnp.where(usable[:, None], rows, 0)
+    rows = at.mask(take(_widen(table), at.row))
     if scale_grad_by_freq:
-        hits = jax.ops.segment_sum(usable.astype(rows.dtype), bags.indices, table.shape[0])
-        rows = _divide_tangent(rows, jnp.maximum(take(hits, bags.indices), 1)[:, None])
+        rows = _divide_derivative(rows, at.frequency(table.shape[0]).astype(rows.dtype))
+    # In a shard of the table, an index that is out of range belongs to another device.
+    is_invalid = (at.count_by_bag(at.is_kept & ~at.is_pooled) > 0) & (not partial)
 
-    winners = None
+    argmax = None
     if mode == "max":
-        firsts = bags.first_kept(padding_idx)
-        winners = _winners(lax.stop_gradient(rows), usable, owners, firsts)
-        winners = jnp.where(spoiled, -1, winners)
-        y = jnp.zeros_like(rows, shape=winners.shape)
+        argmax = jnp.where(is_invalid, -1, _argmax(lax.stop_gradient(rows), at))
+        y = jnp.zeros_like(rows, shape=argmax.shape)
         if not is_empty(*rows.shape):
-            y = jnp.where(winners >= 0, jnp.take_along_axis(rows, winners, 0, mode="clip"), 0)
+            y = jnp.where(argmax >= 0, jnp.take_along_axis(rows, argmax, 0, mode="clip"), 0)
     else:
-        if bags.scales is not None:
-            rows *= jnp.where(usable, bags.scales.astype(rows.dtype), 0)[:, None]
-        y = per_bag(rows)
+        if bags.weights is not None:
+            rows *= at.mask(_widen(bags.weights).reshape(-1)[:, None])
+        y = segment_sum(rows, at.bag, at.num_bags)
         if mode == "mean" and not partial:
-            y = floats.divide(y, jnp.maximum(bags.sizes(padding_idx), 1)[:, None])
-    y = jnp.where(spoiled, y + jnp.nan, y)
-    return y.astype(dtype), winners if find_winners else None
+            y = floats.divide(y, jnp.maximum(at.count_by_bag(at.is_kept), 1))
+    y = jnp.where(is_invalid, y + jnp.nan, y)
+    return y.astype(dtype), argmax if find_argmax else None
 
 
-def _winners(rows: jax.Array, usable: jax.Array, owners: jax.Array, firsts: jax.Array) -> jax.Array:
-    """The first position of each bag's maximum. A NaN wins only in a bag's first kept row."""
-    positions, bags = iota(rows.shape[0]), firsts.shape[0]
-    owners = jnp.where(usable, owners, -1)
-    is_first = positions == take(firsts, owners)
-    ranks = floats.argmax_key(floats.to_bits(rows), rows.dtype, nan_is_greatest=is_first[:, None])
-    is_best = ranks == take(jax.ops.segment_max(ranks, owners, bags), owners)
-    is_best &= ranks > floats.lowest_sort_key(rows.dtype)
-    none = int32(rows.shape[0])
-    winners = jax.ops.segment_min(jnp.where(is_best, positions[:, None], none), owners, bags)
-    return jnp.where(winners < none, winners, -1)
+def _argmax(rows: jax.Array, at: _Positions) -> jax.Array:
+    """[B, D]: the first position of each maximum. A NaN counts only in a bag's first kept row."""
+    positions, none = iota(rows.shape[0]), int32(rows.shape[0])
+    first_kept = segment_min(jnp.where(at.is_kept, positions, none), at.bag, at.num_bags)
+    is_first = positions == take(first_kept, at.bag)
+    # Integer keys, because XLA would compare subnormals as zeros.
+    keys = floats.argmax_key(floats.to_bits(rows), rows.dtype, nan_is_greatest=is_first[:, None])
+    lowest = floats.lowest_sort_key(rows.dtype)
+    keys = jnp.where(at.is_pooled[:, None], keys, lowest)
+    is_max = (keys == take(segment_max(keys, at.bag, at.num_bags), at.bag)) & (keys > lowest)
+    argmax = segment_min(jnp.where(is_max, positions[:, None], none), at.bag, at.num_bags)
+    return jnp.where(argmax < none, argmax, -1)
 
 
 @jax.custom_jvp
-def _divide_tangent(x: jax.Array, divisor: jax.Array) -> jax.Array:
-    """x, with its derivative divided."""
+def _divide_derivative(x: jax.Array, divisor: jax.Array) -> jax.Array:
+    """Returns x, but with a derivative of 1 / divisor."""
     return x
 
 
-_divide_tangent.defjvps(lambda tangent, _, x, divisor: tangent / divisor, None)
+_divide_derivative.defjvps(lambda tangent, _, x, divisor: tangent / divisor, None)
+
+
+def dense_gradient(
+    cotangent: jax.Array,
+    bags: Bags,
+    argmax: jax.Array | None,
+    *,
+    table_rows: Extent,
+    mode: Mode,
+    padding_idx: int | None,
+    scale_grad_by_freq: bool,
+) -> jax.Array:
+    """[V, D]: row r is the sum of c[j] · cotangent[bag of j] over the positions j that name r.
+
+    c[j] is the per-sample weight for a sum, 1 / (the bag's size) for a mean, and for a maximum
+    whether j is the argmax.
+    """
+    at = _Positions.of(bags, table_rows, padding_idx)
+    terms = take(_widen(cotangent), at.bag)
+    if bags.weights is not None:
+        terms *= at.mask(_widen(bags.weights).reshape(-1)[:, None])
+    if mode == "mean":
+        terms /= jnp.maximum(take(at.count_by_bag(at.is_kept), at.bag), 1).astype(terms.dtype)
+    if argmax is not None:
+        terms = jnp.where(take(argmax, at.bag) == iota(terms.shape[0])[:, None], terms, 0)
+    if scale_grad_by_freq:
+        terms /= at.frequency(table_rows).astype(terms.dtype)
+    return segment_sum(at.mask(terms), at.row, table_rows).astype(cotangent.dtype)
+
+
+def sparse_gradient(
+    cotangent: jax.Array,
+    bags: Bags,
+    argmax: jax.Array | None,
+    *,
+    table_rows: Extent,
+    mode: Mode,
+    padding_idx: int | None,
+    scale_grad_by_freq: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """Each pooled row and its gradient, at the first position that names it; else V and zeros."""
+    dense = dense_gradient(
+        cotangent,
+        bags,
+        argmax,
+        table_rows=table_rows,
+        mode=mode,
+        padding_idx=padding_idx,
+        scale_grad_by_freq=scale_grad_by_freq,
+    )
+    at = _Positions.of(bags, table_rows, padding_idx)
+    positions = iota(at.row.shape[0])
+    first_position = segment_min(positions, jnp.where(at.is_pooled, at.row, -1), table_rows)
+    is_first = at.is_pooled & (take(first_position, at.row) == positions)
+    rows = jnp.where(is_first, at.row, int32(table_rows))
+    return rows, jnp.where(is_first[:, None], take(dense, at.row), 0)
+
+
+def weights_gradient(
+    table: jax.Array, bags: Bags, cotangent: jax.Array, *, padding_idx: int | None
+) -> jax.Array:
+    """cotangent[bag of j] · table[indices[j]] for each pooled position j, and 0 for the others."""
+    at = _Positions.of(bags, table.shape[0], padding_idx)
+    rows = at.mask(take(_widen(table), at.row))
+    cotangents = at.mask(take(_widen(cotangent), at.bag))
+    return (rows * cotangents).sum(1).astype(table.dtype).reshape(bags.indices.shape)
+
+
+def renorm(
+    table: jax.Array, indices: jax.Array, max_norm: jax.Array, *, norm_type: float
+) -> jax.Array:
+    """Multiplies each indexed row whose norm exceeds `max_norm` by max_norm / (norm + 1e-7)."""
+    rows = _widen(take(table, indices))
+    # |x| = s · |x / s|. With s as the largest magnitude, the powers in the norm cannot overflow.
+    s = jnp.max(jnp.abs(rows), 1, initial=0)
+    s = jnp.where((s == 0) | jnp.isinf(s), 1, s)
+    norms = s * jnp.linalg.norm(rows / s[:, None], norm_type, axis=1)
+    factors = lax.stop_gradient(jnp.where(norms > max_norm, max_norm / (norms + 1e-7), 1))
+    # A row that no index names gets the identity of the minimum, which is infinity.
+    by_row = jnp.minimum(segment_min(factors, indices, table.shape[0]), 1)[:, None]
+    return jnp.where(by_row < 1, (_widen(table) * by_row).astype(table.dtype), table)

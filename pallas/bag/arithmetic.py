@@ -1,11 +1,17 @@
 """The arithmetic that a caller passes to the bag kernels."""
 
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias, TypeVar
 
 import jax
 
 # A pytree of arrays that holds a bag's running result. Kernels carry it without looking inside.
 State = TypeVar("State")
+# `(rows, scalars) -> ` the float32 row that one position adds to the table's gradient. The kernel
+# loads one row and one scalar from each of the arrays that it was given for them; None stays None.
+GradientTerm: TypeAlias = Callable[
+    [Sequence[jax.Array | None], Sequence[jax.Array | None]], jax.Array
+]
 
 
 class Pooling(Protocol[State]):

@@ -1,4 +1,4 @@
-"""The tiling of the bag's CPU kernel."""
+"""The tilings of EmbeddingBag's forward kernels."""
 
 import dataclasses
 import math
@@ -23,19 +23,18 @@ from jax_ascend_ops.pallas.tiling import (
     round_up,
 )
 
-# Upstream's dividing line between narrow and wide embedding rows.
-NARROW_ROW_BYTES = 512
-GPU_BAG_SWEEP = tuple({"rows_in_flight": rows} for rows in (4, 8, 16, 32))
-TPU_BAG_SWEEP = ({"rows_in_flight": 16}, {"rows_in_flight": 128}, {"bags_per_block": 512})
-
+GPU_SWEEP = tuple({"rows_in_flight": rows} for rows in (4, 8, 16, 32))
+TPU_SWEEP = ({"rows_in_flight": 16}, {"rows_in_flight": 128}, {"bags_per_block": 512})
 CPU_SWEEP = (
     *({"prefetch_rows": rows} for rows in (8, 16, 32, 64)),
     *({"columns": columns} for columns in (32, 64, 128)),
 )
 
-# A random row costs at least as much as streaming this many bytes.
-_LEAST_ROW_COST = 256
-_MOST_GATHERED_ELEMENTS = 2**20
+# Rows of up to this size are narrow. CANN's kernels draw the line at the same place.
+_NARROW_ROW_BYTES = 512
+# On a CPU, a shorter row takes no less time to fetch from a random address.
+_MIN_ROW_BYTES = 256
+_MAX_GATHERED_ELEMENTS = 2**20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -43,33 +42,34 @@ class CpuBagTiling(CpuTiling):
     """Blocks of consecutive bags. Each tile of a bag's columns is pooled in registers.
 
     Attributes:
-        prefetch_rows: How far ahead of its use a row is requested.
-        settle_rows: Rows that are added one after the other, between compensations of a sum.
-        segment: A longer bag is cut into segments of this many positions, which threads share.
-        gathered: Whether XLA gathers the few rows first. It can then compute just those rows of a
-            table such as `weight.astype(...)`, which the kernel would need stored whole.
+        strategy: With "direct", the kernel reads the table, which must therefore be in memory. With
+            "gathered", XLA first gathers the few rows that are needed. Of a table such as
+            `weight.astype(...)` it then computes only those rows.
+        prefetch_rows: How many positions ahead of its use a row is prefetched.
+        compensate_every: How many rows are added between two Kahan steps.
+        segment: Longer bags are cut into segments of this many positions, which threads share.
     """
 
     strategy: Literal["direct", "gathered"]
     tiles: ColumnTiles
     bags_per_block: int
     prefetch_rows: int
-    settle_rows: int
+    compensate_every: int
     segment: int
 
 
 def row_cost(width: int, dtype: np.dtype) -> int:
-    """What gathering one row costs, in bytes streamed."""
-    return 2 * max(width * dtype.itemsize, _LEAST_ROW_COST)
+    """The cost of reading one random row, as the bytes that could be streamed in that time."""
+    return 2 * max(width * dtype.itemsize, _MIN_ROW_BYTES)
 
 
 def prefetch_distance(tiles: ColumnTiles, dtype: np.dtype) -> int:
-    """About 4 KiB in flight, in rows."""
+    """How many rows ahead to prefetch, so that about 4 KiB are in flight."""
     return min(max(4096 // (tiles.columns * dtype.itemsize), 10), 32)
 
 
 def register_columns(dtype: np.dtype) -> int:
-    """The sums that fill AVX2's sixteen registers."""
+    """How many columns' sums fill AVX2's sixteen registers."""
     return 64 if dtype == np.float64 else 128
 
 
@@ -84,25 +84,25 @@ def cpu_bag(
     columns: int | None = None,
     bags_per_block: int | None = None,
     prefetch_rows: int | None = None,
-    settle_rows: int = 128,
+    compensate_every: int = 128,
     segment: int = 4096,
     threads: int | None = None,
 ) -> CpuBagTiling:
     require_work(table_shape, positions, bags)
-    # A maximum keeps a sort key beside each value.
+    # Max mode keeps a sort key beside each value, so half as many columns fit in the registers.
     tiles = ColumnTiles.of(table_shape[1], columns or register_columns(dtype) // (1 + is_max))
     cost = (positions + bags) * row_cost(table_shape[1], dtype)
-    is_few = (
-        positions * table_shape[1] <= _MOST_GATHERED_ELEMENTS and 4 * positions <= table_shape[0]
+    reads_few_rows = (
+        positions * table_shape[1] <= _MAX_GATHERED_ELEMENTS and 4 * positions <= table_shape[0]
     )
     return CpuBagTiling(
         threads=threads or threads_for(cost),
         tiles=tiles,
         bags_per_block=bags_per_block or ceil_div(bags, blocks_for(cost)),
         prefetch_rows=prefetch_rows or prefetch_distance(tiles, dtype),
-        settle_rows=settle_rows,
+        compensate_every=compensate_every,
         segment=segment,
-        strategy="gathered" if table_is_computed and is_few else "direct",
+        strategy="gathered" if table_is_computed and reads_few_rows else "direct",
     )
 
 
@@ -111,12 +111,12 @@ class GpuBagTiling(Tiling):
     """One block for each bag and tile of columns.
 
     Attributes:
-        rows: "narrow" rows get all of a row at once and many rows in flight; "wide" rows are split
-            into tiles of columns, loaded in wide vectors.
-        columns: Columns of one block.
-        threads: Threads that share them. The others repeat the same work.
-        vector: Elements in one load of one thread.
-        rows_in_flight: Rows loaded before the first of them is used.
+        strategy: With "narrow", one block takes the whole row and keeps many rows in flight. With
+            "wide", the row is split into tiles of columns.
+        columns: The columns of one block.
+        threads: How many of the block's threads share the columns. The others repeat their work.
+        vector: The elements in one load of one thread.
+        rows_in_flight: How many rows are loaded before the first of them is used.
     """
 
     strategy: Literal["narrow", "wide"]
@@ -127,6 +127,7 @@ class GpuBagTiling(Tiling):
 
 
 def require_work(table_shape: tuple[int, ...], positions: int, bags: int) -> None:
+    """Declines a call in which one of these counts is zero, or does not fit in an int32."""
     require_elements(table_shape[0], "table rows")
     require_elements(table_shape[1], "table columns")
     require_elements(positions, "indices")
@@ -145,21 +146,21 @@ def gpu_bag(
     require_work(table_shape, positions, bags)
     width = table_shape[1]
     if width % 16:
-        raise Declined(f"the table's width must be a multiple of 16; it is {width}")
+        raise Declined(f"the table's width must be a multiple of 16; got {width}")
     threads = math.gcd(width, GPU_THREADS)
     vector = math.gcd(width // threads, GPU_VECTOR_BYTES // dtype.itemsize)
-    narrow = width * dtype.itemsize <= NARROW_ROW_BYTES
-    # A wide row's block takes as many vectors a thread as divide the row, up to 8 elements.
+    is_narrow = width * dtype.itemsize <= _NARROW_ROW_BYTES
+    # For a wide row, each thread takes up to 8 elements, in a number of loads that divides the row.
     vectors = width // (threads * vector)
-    loads = vectors if narrow else max(n for n in range(1, 8 // vector + 1) if vectors % n == 0)
+    loads = vectors if is_narrow else max(n for n in range(1, 8 // vector + 1) if vectors % n == 0)
     columns = threads * vector * loads
     require_elements(bags * (width // columns), "blocks")
     return GpuBagTiling(
-        strategy="narrow" if narrow else "wide",
+        strategy="narrow" if is_narrow else "wide",
         columns=columns,
         threads=threads,
         vector=vector,
-        rows_in_flight=rows_in_flight or (16 if narrow else 8 if vector * loads <= 4 else 4),
+        rows_in_flight=rows_in_flight or (16 if is_narrow else 8 if vector * loads <= 4 else 4),
     )
 
 
@@ -168,12 +169,13 @@ class TpuBagTiling(Tiling):
     """Blocks of consecutive bags, whose rows stream through a ring of DMA buffers.
 
     Attributes:
-        rows: "narrow" rows are copied whole, many at once; "wide" ones in tiles of columns.
-        columns: Columns of one block.
-        bags_per_block: Bags of one block.
-        rows_in_flight: Length of the ring.
-        rows_per_copy: Rows in one DMA: 16-bit rows can only be copied eight at a time.
-        window: Indices fetched into scalar memory at once.
+        strategy: With "narrow", rows are copied whole and the ring is long. With "wide", they are
+            copied in tiles of up to 1024 columns.
+        columns: The columns of one block.
+        bags_per_block: The bags of one block.
+        rows_in_flight: The length of the ring, a power of two.
+        rows_per_copy: The rows in one DMA. 16-bit rows can only be copied eight at a time.
+        window: How many indices are copied to scalar memory at once, a power of two.
     """
 
     strategy: Literal["narrow", "wide"]
@@ -198,16 +200,22 @@ def tpu_bag(
     require_work(table_shape, positions, bags)
     width = table_shape[1]
     if dtype == np.float16:
-        raise Declined("Mosaic TPU cannot load float16, and converting would copy the table")
+        raise Declined(
+            "the table must be float32 or bfloat16; got float16, which Mosaic TPU cannot load, "
+            "and converting it would copy the table"
+        )
     if width % TPU_LANES:
-        raise Declined(f"a width of {width} would copy the table; it must be a multiple of 128")
-    narrow = width * dtype.itemsize <= NARROW_ROW_BYTES
+        raise Declined(
+            f"the table's width must be a multiple of 128; got {width}, and padding it would copy "
+            "the table"
+        )
+    is_narrow = width * dtype.itemsize <= _NARROW_ROW_BYTES
     lane_tiles = width // TPU_LANES
     return TpuBagTiling(
-        strategy="narrow" if narrow else "wide",
+        strategy="narrow" if is_narrow else "wide",
         columns=TPU_LANES * max(n for n in range(1, 9) if lane_tiles % n == 0),
         bags_per_block=min(bags_per_block, round_up(bags, 16)),
-        rows_in_flight=min(rows_in_flight or (64 if narrow else 32), window),
+        rows_in_flight=min(rows_in_flight or (64 if is_narrow else 32), window),
         rows_per_copy=1 if dtype.itemsize == 4 else 8,
         window=window,
     )

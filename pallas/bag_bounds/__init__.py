@@ -1,1 +1,1 @@
-"""Turns offsets of any value into the bounds of bags."""
+"""Turns unchecked offsets into bounds of bags that never decrease and stay within the indices."""

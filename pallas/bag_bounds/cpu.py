@@ -1,6 +1,4 @@
-"""The bounds of bags on a CPU: one pass on the calling thread, where XLA's `cummax` needs many."""
-
-from typing import Any
+"""The bounds of bags on a CPU, in one pass on the calling thread. XLA's `cummax` takes many."""
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +7,21 @@ from jax_ascend_ops.pallas.backends.cpu import loops
 from jax_ascend_ops.pallas.backends.cpu.launch import Stage, launch
 
 
-def running_bounds(offsets: jax.Array, end: jax.Array, *, append_end: bool) -> jax.Array:
-    """The running maximum of int32 `offsets` [M], kept within [0, `end`]; [M], or [M + 1]."""
+def bounds_from_offsets(offsets: jax.Array, end: jax.Array, *, append_end: bool) -> jax.Array:
+    """The running maximum of int32 `offsets` [M], clamped to [0, `end`].
 
-    def body(block: jax.Array, offsets_ref: Any, end_ref: Any, bounds_ref: Any) -> None:
+    With `append_end`, `end` follows as one more element.
+    """
+
+    def body(block: jax.Array, offsets_ref: jax.Ref, end_ref: jax.Ref, bounds_ref: jax.Ref) -> None:
         end = end_ref[...]
 
-        def raise_bound(number: jax.Array, highest: jax.Array) -> jax.Array:
-            highest = jnp.maximum(highest, offsets_ref[number])
-            bounds_ref[number] = jnp.minimum(highest, end)
-            return highest
+        def write_bound(i: jax.Array, running_max: jax.Array) -> jax.Array:
+            running_max = jnp.maximum(running_max, offsets_ref[i])
+            bounds_ref[i] = jnp.minimum(running_max, end)
+            return running_max
 
-        loops.fold(0, len(offsets), raise_bound, jnp.int32(0))
+        loops.fold(0, len(offsets), write_bound, jnp.int32(0))
         if append_end:
             bounds_ref[len(offsets)] = end
 

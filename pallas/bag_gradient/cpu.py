@@ -1,13 +1,12 @@
 """The table's gradient on a CPU.
 
 Positions are sorted by the row that they name. One thread then sums all of a row's terms in
-position order, so the result does not depend on the number of threads. No scratch grows with the
-table.
+position order, so the result does not depend on the number of threads. Scratch memory grows with
+the number of indices, and not with the table.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,64 +17,70 @@ from jax_ascend_ops.pallas.backends.cpu import loops, primitives, rows
 from jax_ascend_ops.pallas.backends.cpu.launch import Stage, View, launch
 from jax_ascend_ops.pallas.backends.cpu.ragged import Bounds
 from jax_ascend_ops.pallas.backends.cpu.sort import RadixSort, SortScratch
-from jax_ascend_ops.pallas.bag.arithmetic import Pooling
+from jax_ascend_ops.pallas.bag.arithmetic import GradientTerm, Pooling
 from jax_ascend_ops.pallas.bag_gradient.tiling import CpuGradientTiling
 from jax_ascend_ops.pallas.compat import pl
 from jax_ascend_ops.pallas.tiling import ceil_div
 
 _PREFETCH_POSITIONS = 8
 
+_ArrayOrRef = TypeVar("_ArrayOrRef")
 
-class Operands(NamedTuple):
+
+class Operands(NamedTuple, Generic[_ArrayOrRef]):
     """The kernel's arrays, or their Refs.
 
     Attributes:
         cotangent: [B, D].
-        indices, bounds, scales: As for the forward pass.
-        argmax: int32 [B, D], the position that won each maximum, or None.
+        indices, bounds, weights: As for the forward pass.
+        argmax: int32 [B, D], the position of each maximum, or None.
     """
 
-    cotangent: Any
-    indices: Any
-    bounds: Any
-    scales: Any
-    argmax: Any
+    cotangent: _ArrayOrRef
+    indices: _ArrayOrRef
+    bounds: _ArrayOrRef | None
+    weights: _ArrayOrRef | None
+    argmax: _ArrayOrRef | None
+
+
+_Inputs = Operands[jax.Ref]
+_SparseOutputs = tuple[jax.Ref, jax.Ref]  # rows [N] and sums [N, D]
 
 
 class _Scratch(NamedTuple):
     sort: SortScratch
-    bag_of_position: Any
-    mean_cotangent: Any  # [B, D], each row divided by its bag's size; None unless `is_mean`
+    bag_of_position: jax.Ref
+    mean_cotangent: jax.Ref  # [B, D], divided by the bags' sizes; None unless `is_mean`
 
 
 @dataclasses.dataclass(frozen=True)
 class TableGradient:
-    """The kernel for one kind of bag.
+    """The kernel for one call. `dense` and `sparse` run it, and the other methods are its stages.
 
     Attributes:
         term: `((cotangent row, argmax row), (factor, position))` gives what a position adds to its
             row. The argmax and the factor may be None.
-        summing: Adds the terms up.
+        summing: The arithmetic that sums a row's terms.
         by_frequency: Whether each factor is divided by the number of its row's terms.
     """
 
     tiling: CpuGradientTiling
-    term: Callable[[Sequence[Any], Sequence[Any]], jax.Array]
-    summing: Pooling
-    operands: Operands
+    term: GradientTerm
+    summing: Pooling[Any]
+    operands: Operands[jax.Array]
     table_rows: int
     padding_idx: int | None
     is_mean: bool
     by_frequency: bool
 
     def dense(self) -> jax.Array:
-        """[V, D], of the cotangent's dtype."""
+        """The gradient [V, D], in the cotangent's dtype."""
         result = self._rows_type(self.table_rows)
         blocks = range(ceil_div(self.table_rows, self.tiling.rows_per_block))
         return self._launch("bag_dense_gradient", [Stage(self._write_dense, blocks)], result)
 
     def sparse(self) -> tuple[jax.Array, jax.Array]:
-        """int32 [N] and [N, D]: each row and its sum at its first position, else V and zeros."""
+        """Each row and its sum at the row's first position, and V and zeros at the others."""
         results = jax.ShapeDtypeStruct((self._size,), jnp.int32), self._rows_type(self._size)
         stages = [
             Stage(self._find_first_positions, range(self._sort.blocks)),
@@ -85,15 +90,16 @@ class TableGradient:
 
     @property
     def _size(self) -> int:
+        """N, the number of positions."""
         return self.operands.indices.size
 
     @property
-    def _bags(self) -> int:
+    def _num_bags(self) -> int:
         return len(self.operands.cotangent)
 
     @property
     def _bags_per_block(self) -> int:
-        return ceil_div(self._bags, self.tiling.threads)
+        return ceil_div(self._num_bags, self.tiling.threads)
 
     @property
     def _sum_dtype(self) -> np.dtype:
@@ -107,31 +113,34 @@ class TableGradient:
     def _rows_type(self, count: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((count, self.tiling.tiles.width), self.operands.cotangent.dtype)
 
-    def _launch(self, name: str, last_stages: list[Stage], results: Any) -> Any:
+    def _launch(self, name: str, last_stages: list[Stage], results: object) -> Any:
         operands, stages, mean_cotangent = self.operands, [], None
         if self.is_mean:
-            stages = [Stage(self._divide, range(ceil_div(self._bags, self._bags_per_block)))]
+            blocks = range(ceil_div(self._num_bags, self._bags_per_block))
+            stages = [Stage(self._divide_by_bag_sizes, blocks)]
             mean_cotangent = jax.ShapeDtypeStruct(operands.cotangent.shape, self._sum_dtype)
-        stages.append(Stage(self._list_rows, range(self._sort.blocks)))
+        stages.append(Stage(self._write_sort_keys, range(self._sort.blocks)))
         stages += self._sort.stages(lambda operands, results, scratch: scratch.sort)
         bag_of_position = jax.ShapeDtypeStruct((self._size,), jnp.int32)
-        flat = {"indices": View.flat(operands.indices), "scales": View.flat(operands.scales)}
+        flat = {"indices": View.flat(operands.indices), "weights": View.flat(operands.weights)}
         return launch(
             stages + last_stages,
             name=name,
             threads=self.tiling.threads,
-            inputs=[operands._replace(**flat)],
+            inputs=[Operands(**operands._asdict() | flat)],
             outputs=[results],
-            scratch=[_Scratch(self._sort.scratch(), bag_of_position, mean_cotangent)],
+            scratch=[_Scratch._make((self._sort.scratch(), bag_of_position, mean_cotangent))],
         )[0]
 
-    def _divide(self, block: jax.Array, refs: Operands, results: Any, scratch: _Scratch) -> None:
-        bounds, tiles = Bounds(refs.bounds, self._bags, self._size), self.tiling.tiles
+    def _divide_by_bag_sizes(
+        self, block: jax.Array, refs: _Inputs, out: object, scratch: _Scratch
+    ) -> None:
+        bounds, tiles = Bounds(refs.bounds, self._num_bags, self._size), self.tiling.tiles
 
         def count_kept(position: jax.Array, kept: jax.Array) -> jax.Array:
             return kept + (refs.indices[position] != self.padding_idx).astype(jnp.int32)
 
-        @loops.each(*loops.span(block, self._bags_per_block, self._bags))
+        @loops.each(*loops.span(block, self._bags_per_block, self._num_bags))
         def _(bag: jax.Array) -> None:
             start, stop = bounds.start(bag), bounds.start(bag + 1)
             kept = stop - start
@@ -144,30 +153,35 @@ class TableGradient:
                 divisor = jnp.maximum(kept, 1).astype(self._sum_dtype)
                 rows.store(tiles, scratch.mean_cotangent, bag, tile, row / divisor)
 
-    def _list_rows(self, block: jax.Array, refs: Operands, results: Any, scratch: _Scratch) -> None:
-        """The sort's keys: the row that each position adds to, or V if it adds nothing."""
-        bounds = Bounds(refs.bounds, self._bags, self._size)
+    def _write_sort_keys(
+        self, block: jax.Array, refs: _Inputs, out: object, scratch: _Scratch
+    ) -> None:
+        """A position's key is the row that it contributes to, or V if there is none."""
+        bounds = Bounds(refs.bounds, self._num_bags, self._size)
 
-        def list_position(position: jax.Array, bag: jax.Array) -> None:
+        def write_key(position: jax.Array, bag: jax.Array) -> None:
             index = refs.indices[position]
-            adds = bounds.is_bag(bag) & (index >= 0) & (index < self.table_rows)
+            contributes = bounds.is_bag(bag) & (index >= 0) & (index < self.table_rows)
             if self.padding_idx is not None:
-                adds &= index != self.padding_idx
-            scratch.sort.keys[0, position] = lax.select(adds, index, np.int32(self.table_rows))
+                contributes &= index != self.padding_idx
+            key = lax.select(contributes, index, np.int32(self.table_rows))
+            scratch.sort.keys[0, position] = key
             scratch.sort.positions[0, position] = position
-            scratch.bag_of_position[position] = loops.clamp(bag, self._bags)
+            scratch.bag_of_position[position] = loops.clamp(bag, self._num_bags)
 
         start, stop = loops.span(block, self.tiling.positions_per_block, self._size)
-        bounds.for_each_position(start, stop, list_position)
+        bounds.for_each_position(start, stop, write_key)
 
-    def _sorted(self, scratch: _Scratch) -> tuple[Any, Any, Any]:
-        """The sorted rows, their positions, and N int32 that the sort no longer needs."""
+    def _sorted(self, scratch: _Scratch) -> tuple[jax.Ref, jax.Ref, jax.Ref]:
+        """The sorted rows, their positions, and an int32 [N] that the sort has finished with."""
         keys, positions, row = scratch.sort.keys, scratch.sort.positions, self._sort.result_row
         return keys.at[row], positions.at[row], positions.at[1 - row]
 
-    def _write_dense(self, block: jax.Array, refs: Operands, out: Any, scratch: _Scratch) -> None:
+    def _write_dense(
+        self, block: jax.Array, refs: _Inputs, out: jax.Ref, scratch: _Scratch
+    ) -> None:
         sorted_rows, _, _ = self._sorted(scratch)
-        first_row, last_row = loops.span(block, self.tiling.rows_per_block, self.table_rows)
+        first_row, stop_row = loops.span(block, self.tiling.rows_per_block, self.table_rows)
 
         def write_row(row: jax.Array, start: jax.Array) -> jax.Array:
             stop = loops.advance_while(start, self._size, lambda k: sorted_rows[k] == row)
@@ -175,12 +189,12 @@ class TableGradient:
             return stop
 
         start = loops.lower_bound(self._size, lambda k: sorted_rows[k] >= first_row)
-        loops.fold(first_row, last_row, write_row, start)
+        loops.fold(first_row, stop_row, write_row, start)
 
     def _find_first_positions(
-        self, block: jax.Array, refs: Operands, out: Any, scratch: _Scratch
+        self, block: jax.Array, refs: _Inputs, out: object, scratch: _Scratch
     ) -> None:
-        """Gives each row's first position the sorted index of its terms, and other positions N."""
+        """Records where each row's terms start in the sort, at its first position; N elsewhere."""
         sorted_rows, positions, starts = self._sorted(scratch)
 
         @loops.each(*loops.span(block, self.tiling.positions_per_block, self._size))
@@ -189,14 +203,16 @@ class TableGradient:
             is_first &= sorted_rows[k] < self.table_rows
             starts[positions[k]] = lax.select(is_first, k, np.int32(self._size))
 
-    def _write_sparse(self, block: jax.Array, refs: Operands, out: Any, scratch: _Scratch) -> None:
+    def _write_sparse(
+        self, block: jax.Array, refs: _Inputs, out: _SparseOutputs, scratch: _Scratch
+    ) -> None:
         (sorted_rows, positions, starts), (out_rows, out_sums) = self._sorted(scratch), out
 
         @loops.each(*loops.span(block, self.tiling.rows_per_block, self._size))
         def _(position: jax.Array) -> None:
-            coming = starts[loops.clamp(position + _PREFETCH_POSITIONS, self._size)]
+            upcoming = starts[loops.clamp(position + _PREFETCH_POSITIONS, self._size)]
             for ref in (sorted_rows, positions):
-                primitives.prefetch(ref.at[loops.clamp(coming, self._size)])
+                primitives.prefetch(ref.at[loops.clamp(upcoming, self._size)])
             start = starts[position]
             row = sorted_rows[loops.clamp(start, self._size)]
             stop = loops.advance_while(start, self._size, lambda k: sorted_rows[k] == row)
@@ -205,16 +221,16 @@ class TableGradient:
 
     def _write_sum(
         self,
-        refs: Operands,
+        refs: _Inputs,
         scratch: _Scratch,
         start: jax.Array,
         stop: jax.Array,
-        out: Any,
+        out: jax.Ref,
         out_row: jax.Array,
         *,
         in_row_order: bool = True,
     ) -> None:
-        """Stores the sum of the terms from sorted index `start` to `stop`, or zeros.
+        """Stores in `out[out_row]` the sum of the sorted terms `start` to `stop`, or zeros.
 
         Args:
             in_row_order: Whether the following terms will be summed next, and so are prefetched.
@@ -232,7 +248,7 @@ class TableGradient:
                 primitives.prefetch(scratch.bag_of_position.at[far])
                 rows.prefetch(tiles, cotangent, scratch.bag_of_position[near], tile)
 
-            def add_term(k: jax.Array, state: Any) -> Any:
+            def add_term(k: jax.Array, state: object) -> object:
                 if in_row_order:
                     prefetch(k)
                 position = positions[k]
@@ -253,12 +269,12 @@ class TableGradient:
             @pl.when(start != stop)
             def _() -> None:
                 state = self.summing.start(jnp.zeros(tiles.lanes, self._sum_dtype))
-                settle, run = self.summing.compensate, self.tiling.settle_rows
-                state = loops.fold_in_runs(start, stop, add_term, settle, run, state)
+                compensate, run = self.summing.compensate, self.tiling.compensate_every
+                state = loops.fold_in_runs(start, stop, add_term, compensate, run, state)
                 rows.store(tiles, out, out_row, tile, self.summing.finish(state)[0])
 
-    def _factor(self, refs: Operands, position: jax.Array, terms: jax.Array) -> jax.Array | None:
-        scale = None if refs.scales is None else refs.scales[position].astype(self._sum_dtype)
+    def _factor(self, refs: _Inputs, position: jax.Array, num_terms: jax.Array) -> jax.Array | None:
+        weight = None if refs.weights is None else refs.weights[position].astype(self._sum_dtype)
         if self.by_frequency:
-            return (1 if scale is None else scale) / terms.astype(self._sum_dtype)
-        return scale
+            return (1 if weight is None else weight) / num_terms.astype(self._sum_dtype)
+        return weight

@@ -1,6 +1,4 @@
-"""The gradient of the per-sample weights on a CPU."""
-
-from typing import Any
+"""The gradient of the per-sample cotangent_row on a CPU."""
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +10,9 @@ from jax_ascend_ops.pallas.backends.cpu.ragged import Bounds
 from jax_ascend_ops.pallas.bag_weights_gradient.tiling import CpuDotTiling
 from jax_ascend_ops.pallas.tiling import ceil_div
 
+# The table, the flattened indices, any bounds, and the cotangent.
+_Inputs = tuple[jax.Ref, jax.Ref, jax.Ref | None, jax.Ref]
+
 
 def dot_rows(
     tiling: CpuDotTiling,
@@ -22,34 +23,34 @@ def dot_rows(
     *,
     padding_idx: int | None,
 ) -> jax.Array:
-    """`cotangent[bag of j] · table[indices[j]]` where position j is kept, and 0 elsewhere.
+    """`cotangent[bag of j] · table[indices[j]]` for each position j, as [N] in the table's dtype.
 
-    The operands are those of the forward pass, and the cotangent [B, D]. The result is [N], of the
-    table's dtype.
+    It is 0 for padding, for an index outside the table, and for a position that is in no bag.
+    `cotangent` is [B, D], and the other operands are as for the forward pass.
     """
     tiles, size, bags = tiling.tiles, indices.size, len(cotangent)
     sum_dtype = np.float64 if table.dtype == np.float64 else np.float32
 
-    def body(block: jax.Array, operand_refs: Any, out_ref: Any) -> None:
+    def body(block: jax.Array, operand_refs: _Inputs, out_ref: jax.Ref) -> None:
         table_ref, indices_ref, bounds_ref, cotangent_ref = operand_refs
         bounds = Bounds(bounds_ref, bags, size)
 
         def dot(position: jax.Array, bag: jax.Array) -> None:
             index = indices_ref[position]
-            coming = indices_ref[loops.clamp(position + tiling.prefetch_rows, size)]
+            upcoming = indices_ref[loops.clamp(position + tiling.prefetch_rows, size)]
 
             def add_tile(tile: jax.Array, total: jax.Array) -> jax.Array:
-                rows.prefetch(tiles, table_ref, loops.clamp(coming, len(table)), tile)
+                rows.prefetch(tiles, table_ref, loops.clamp(upcoming, len(table)), tile)
                 row = rows.load(tiles, table_ref, loops.clamp(index, len(table)), tile)
-                weights = rows.load(tiles, cotangent_ref, loops.clamp(bag, bags), tile)
-                products = row.astype(sum_dtype) * weights.astype(sum_dtype)
+                cotangent_row = rows.load(tiles, cotangent_ref, loops.clamp(bag, bags), tile)
+                products = row.astype(sum_dtype) * cotangent_row.astype(sum_dtype)
                 return total + rows.without_repeats(tiles, tile, products).sum()
 
             total = loops.fold(0, tiles.count, add_tile, jnp.zeros((), sum_dtype))
-            is_kept = bounds.is_bag(bag) & (index >= 0) & (index < len(table))
+            is_pooled = bounds.is_bag(bag) & (index >= 0) & (index < len(table))
             if padding_idx is not None:
-                is_kept &= index != padding_idx
-            out_ref[position] = jnp.where(is_kept, total, 0).astype(out_ref.dtype)
+                is_pooled &= index != padding_idx
+            out_ref[position] = jnp.where(is_pooled, total, 0).astype(out_ref.dtype)
 
         bounds.for_each_position(*loops.span(block, tiling.positions_per_block, size), dot)
 

@@ -1,62 +1,75 @@
-"""Workloads of the bag: each differs from the headline one in what its name says."""
+"""EmbeddingBag's benchmarks. Each name says how it differs from the defaults of `_Inputs`."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import jax_ascend_ops as jao
+from jax_ascend_ops.bag.options import Mode
 from jax_ascend_ops.core.device import local_device
+from jax_ascend_ops.core.implementations import ImplementationName
+from jax_ascend_ops.core.types import Array
 from jax_ascend_ops.harness.suite import Workload, normal, rotating
 from jax_ascend_ops.testing.comparison import EXACT, Tolerance
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_ResultAndGradient = tuple[jax.Array, tuple[jax.Array, ...]]
+
 
 @dataclasses.dataclass(frozen=True)
-class _Load:
+class _Inputs:
     """The inputs of one workload.
 
     Attributes:
-        length: Positions for each bag, on average.
-        lengths: "ragged" bags are cut at uniform positions; "2-D" ones are alike; "uneven" ones are
-            log-normal with a sigma of 2; with "one", one bag has all but a thousandth.
-        rows: "uniform"; "Zipf", with exponent 1 and the ranks scattered over the table; or "one".
+        length: The mean length of a bag.
+        lengths: How the lengths vary. "ragged" cuts the indices at uniformly random positions.
+            "2-D" makes all bags equal. "uneven" is log-normal with a sigma of 2. "one" gives one
+            bag all but a thousandth of the indices.
+        rows: How the indices are distributed: "uniform"; "Zipf", with exponent 1 and the popular
+            rows scattered over the table; or "one", where all name the same row.
+        gradient: Which gradient of the table is timed with the forward pass, if any.
     """
 
-    mode: str = "sum"
+    mode: Mode = "sum"
     width: int = 128
-    dtype: Any = np.float32
+    dtype: DTypeLike = np.float32
     bags: int = 4096
     length: int = 32
-    lengths: str = "ragged"
-    rows: str = "uniform"
+    lengths: Literal["ragged", "2-D", "uneven", "one"] = "ragged"
+    rows: Literal["uniform", "Zipf", "one"] = "uniform"
     weighted: bool = False
-    gradient: str | None = None
+    gradient: Literal["dense", "sparse"] | None = None
 
     @property
     def table_rows(self) -> int:
-        """256 MB of float32, and four times that beside a GPU's larger cache."""
+        """256 MB of float32. Accelerators get four times as much, to exceed their larger caches."""
         is_larger = local_device().platform != "cpu" and self.gradient != "dense"
         return 64_000_000 // self.width * (4 if is_larger else 1)
 
     @property
     def bytes_moved(self) -> int | None:
         if self.rows != "uniform":
-            return None  # caches serve the hot rows
+            return None  # Caches serve the frequent rows, so the memory traffic is unknown.
         row, positions = self.width * np.dtype(self.dtype).itemsize, self.bags * self.length
         written = {"dense": self.table_rows + self.bags, "sparse": positions + self.bags}
         return (row + 4) * (positions + self.bags) + row * written.get(self.gradient or "", 0)
 
-    def draw(self, rng: np.random.Generator, scale: int) -> list[Any]:
+    def draw(self, rng: np.random.Generator, scale: int) -> Sequence[Sequence[jax.Array]]:
         rows, bags = self.table_rows * scale, self.bags * scale
         table, positions = normal(rng, (rows, self.width), self.dtype), bags * self.length
 
-        def one_set() -> list[Any]:
+        def one_set() -> list[Array]:
             indices = self._indices(rng, rows, positions)
-            arrays: list[Any] = [indices.reshape(bags, -1)]
+            arrays: list[Array] = [indices.reshape(bags, -1)]
             if self.lengths != "2-D":
                 arrays = [indices, self._offsets(rng, bags, positions)]
             if self.weighted:
@@ -84,99 +97,142 @@ class _Load:
         return np.sort(np.append(cuts, 0)).astype(np.int32)
 
 
-def _plain_owners(indices: jax.Array, offsets: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _plain_segment_ids(indices: jax.Array, offsets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The bag of each position [N], and the length of each bag [B, 1]."""
     lengths = jnp.diff(offsets, append=len(indices))
-    owners = jnp.repeat(jnp.arange(len(offsets)), lengths, total_repeat_length=len(indices))
-    return owners, lengths[:, None]
+    segment_ids = jnp.repeat(jnp.arange(len(offsets)), lengths, total_repeat_length=len(indices))
+    return segment_ids, lengths[:, None]
 
 
-def _plain_bag(mode: str, table: Any, indices: Any, offsets: Any = None, scales: Any = None) -> Any:
+def _plain_bag(
+    mode: Mode,
+    table: jax.Array,
+    indices: jax.Array,
+    offsets: jax.Array | None = None,
+    weights: jax.Array | None = None,
+) -> jax.Array:
     rows = table[indices].astype(jnp.float32)
     if offsets is None:
         return getattr(rows, mode)(1).astype(table.dtype)
-    owners, lengths = _plain_owners(indices, offsets)
+    segment_ids, lengths = _plain_segment_ids(indices, offsets)
     if mode == "max":
-        y = jax.ops.segment_max(rows, owners, len(offsets), indices_are_sorted=True)
+        y = jax.ops.segment_max(rows, segment_ids, len(offsets), indices_are_sorted=True)
         return jnp.where(lengths > 0, y, 0).astype(table.dtype)
-    rows = rows if scales is None else rows * scales[:, None]
-    y = jax.ops.segment_sum(rows, owners, len(offsets), indices_are_sorted=True)
+    rows = rows if weights is None else rows * weights[:, None]
+    y = jax.ops.segment_sum(rows, segment_ids, len(offsets), indices_are_sorted=True)
     return (y / jnp.maximum(lengths, 1) if mode == "mean" else y).astype(table.dtype)
 
 
-def _our_bag(mode: str, table: Any, indices: Any, *lists: Any, implementation: Any) -> Any:
-    offsets, scales = (*lists, None, None)[:2]
+def _our_bag(
+    mode: Mode,
+    table: jax.Array,
+    indices: jax.Array,
+    offsets: jax.Array | None = None,
+    weights: jax.Array | None = None,
+    *,
+    implementation: ImplementationName | None,
+) -> jax.Array:
     return jao.embedding_bag(
-        table, indices, offsets, mode=mode, per_sample_weights=scales, implementation=implementation
+        table,
+        indices,
+        offsets,
+        mode=mode,
+        per_sample_weights=weights,
+        implementation=implementation,
     )
 
 
-def _torch_bag(mode: str) -> Callable[..., Any]:
-    def bag(torch: Any, table: Any, indices: Any, offsets: Any = None, scales: Any = None) -> Any:
-        return torch.nn.functional.embedding_bag(
-            indices, table, offsets, mode=mode, per_sample_weights=scales
-        )
-
-    return bag
-
-
-def _with_dense_gradient(bag: Callable[..., Any]) -> Callable[..., Any]:
-    def run(table: Any, indices: Any, offsets: Any, cotangent: Any, **options: Any) -> Any:
-        y, pull_back = jax.vjp(lambda table: bag(table, indices, offsets, **options), table)
-        return y, pull_back(cotangent)
-
-    return run
+def _torch_bag(
+    mode: Mode,
+    torch: ModuleType,
+    table: "Tensor",
+    indices: "Tensor",
+    offsets: "Tensor | None" = None,
+    weights: "Tensor | None" = None,
+) -> "Tensor":
+    return torch.nn.functional.embedding_bag(
+        indices, table, offsets, mode=mode, per_sample_weights=weights
+    )
 
 
-def _with_sparse_gradient(*arrays: Any, implementation: Any) -> Any:
-    *operands, cotangent = arrays
-    options: dict[str, Any] = {"mode": "sum", "implementation": implementation}
-    gradient = jao.embedding_bag_sparse_grad(cotangent, *operands, **options)
-    return jao.embedding_bag(*operands, **options), gradient
+def _with_dense_gradient(
+    bag: Callable[..., jax.Array],
+    table: jax.Array,
+    indices: jax.Array,
+    offsets: jax.Array,
+    cotangent: jax.Array,
+    **options: object,
+) -> _ResultAndGradient:
+    y, pull_back = jax.vjp(lambda table: bag(table, indices, offsets, **options), table)
+    return y, pull_back(cotangent)
 
 
-def _plain_with_sparse_gradient(table: Any, indices: Any, offsets: Any, cotangent: Any) -> Any:
+def _our_sparse_gradient(
+    table: jax.Array,
+    indices: jax.Array,
+    offsets: jax.Array,
+    cotangent: jax.Array,
+    *,
+    implementation: ImplementationName | None,
+) -> _ResultAndGradient:
+    gradient = jao.embedding_bag_sparse_grad(
+        cotangent, table, indices, offsets, mode="sum", implementation=implementation
+    )
+    return _our_bag("sum", table, indices, offsets, implementation=implementation), gradient
+
+
+def _plain_sparse_gradient(
+    table: jax.Array, indices: jax.Array, offsets: jax.Array, cotangent: jax.Array
+) -> _ResultAndGradient:
     size = len(indices)
-    rows, places = jnp.unique(indices, return_inverse=True, size=size, fill_value=len(table))
-    values = jax.ops.segment_sum(cotangent[_plain_owners(indices, offsets)[0]], places, size)
+    rows, inverse = jnp.unique(indices, return_inverse=True, size=size, fill_value=len(table))
+    segment_ids, _ = _plain_segment_ids(indices, offsets)
+    values = jax.ops.segment_sum(cotangent[segment_ids], inverse, size)
     return _plain_bag("sum", table, indices, offsets), (rows, values)
 
 
-def _torch_with_gradient(*, sparse: bool) -> Callable[..., Any]:
-    def step(torch: Any, table: Any, indices: Any, offsets: Any, cotangent: Any) -> Any:
-        table.requires_grad_()
-        y = torch.nn.functional.embedding_bag(indices, table, offsets, mode="sum", sparse=sparse)
-        (gradient,) = torch.autograd.grad(y, table, cotangent)
-        return y, gradient.coalesce() if sparse else gradient
-
-    return step
+def _torch_gradient(
+    torch: ModuleType,
+    table: "Tensor",
+    indices: "Tensor",
+    offsets: "Tensor",
+    cotangent: "Tensor",
+    *,
+    sparse: bool,
+) -> tuple["Tensor", "Tensor"]:
+    table.requires_grad_()
+    y = torch.nn.functional.embedding_bag(indices, table, offsets, mode="sum", sparse=sparse)
+    (gradient,) = torch.autograd.grad(y, table, cotangent)
+    return y, gradient.coalesce() if sparse else gradient
 
 
 def _workload(name: str, *, headline: bool = False, tuned: bool = False, **fields: Any) -> Workload:
-    load = _Load(**fields)
-    ours: Callable[..., Any] = functools.partial(_our_bag, load.mode)
-    plain: Callable[..., Any] = functools.partial(_plain_bag, load.mode)
-    in_torch = _torch_bag(load.mode)
-    if load.gradient == "dense":
-        ours, plain = _with_dense_gradient(ours), _with_dense_gradient(plain)
-    elif load.gradient == "sparse":
-        ours, plain = _with_sparse_gradient, _plain_with_sparse_gradient
-    if load.gradient:
-        in_torch = _torch_with_gradient(sparse=load.gradient == "sparse")
-    tolerance = EXACT if load.mode == "max" else Tolerance(ulps=4, absolute=1e-4, of_largest=1e-5)
+    inputs = _Inputs(**fields)
+    ours: Callable[..., Any] = functools.partial(_our_bag, inputs.mode)
+    plain: Callable[..., Any] = functools.partial(_plain_bag, inputs.mode)
+    in_torch: Callable[..., Any] = functools.partial(_torch_bag, inputs.mode)
+    if inputs.gradient == "dense":
+        ours = functools.partial(_with_dense_gradient, ours)
+        plain = functools.partial(_with_dense_gradient, plain)
+    elif inputs.gradient == "sparse":
+        ours, plain = _our_sparse_gradient, _plain_sparse_gradient
+    if inputs.gradient:
+        in_torch = functools.partial(_torch_gradient, sparse=inputs.gradient == "sparse")
+    tolerance = EXACT if inputs.mode == "max" else Tolerance(ulps=4, absolute=1e-4, of_largest=1e-5)
     return Workload(
-        f"embedding_bag {load.mode}{name}",
-        load.draw,
+        f"embedding_bag {inputs.mode}{name}",
+        inputs.draw,
         ours,
         plain,
         in_torch,
-        load.bytes_moved,
+        inputs.bytes_moved,
         tolerance,
         headline=headline,
         tuned=tuned or headline,
     )
 
 
-_MILLION: dict[str, Any] = {"length": 256}
+_MILLION_INDICES: dict[str, Any] = {"length": 256}
 WORKLOADS = [
     _workload(", ragged", headline=True),
     _workload(", ragged", mode="mean"),
@@ -192,11 +248,11 @@ WORKLOADS = [
     _workload(", long bags", bags=128, length=1024),
     _workload(", very uneven bags", lengths="uneven"),
     *(_workload(f", batch {bags}", bags=bags, tuned=bags > 64) for bags in (1, 64, 16384)),
-    _workload(", 2^20 even", **_MILLION),
-    _workload(", 2^20 in one bag", lengths="one", **_MILLION),
+    _workload(", 2^20 even", **_MILLION_INDICES),
+    _workload(", 2^20 in one bag", lengths="one", **_MILLION_INDICES),
     _workload(" + dense gradient", gradient="dense", tuned=True),
     _workload(" + sparse gradient", gradient="sparse", headline=True),
     _workload(" + sparse gradient, Zipf", gradient="sparse", rows="Zipf"),
-    _workload(" + dense, 2^20 even", gradient="dense", **_MILLION),
-    _workload(" + dense, 2^20 on one row", gradient="dense", rows="one", **_MILLION),
+    _workload(" + dense, 2^20 even", gradient="dense", **_MILLION_INDICES),
+    _workload(" + dense, 2^20 on one row", gradient="dense", rows="one", **_MILLION_INDICES),
 ]

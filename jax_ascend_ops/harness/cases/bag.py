@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import jax_ascend_ops as jao
-from jax_ascend_ops.bag.bags import Mode
+from jax_ascend_ops.bag.options import Mode
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.harness.cases._bag_workloads import WORKLOADS
 from jax_ascend_ops.harness.suite import Case, Suite, eager_call

@@ -1,0 +1,1 @@
+"""The arithmetic of the bag's kernels, and the backends that call them in `pallas/`."""

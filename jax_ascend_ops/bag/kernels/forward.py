@@ -1,0 +1,119 @@
+"""The backends that run the forward pass on the CPU, GPU and TPU kernels."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ascend_ops.bag.bags import Bags, pooled_dtype, take_rows
+from jax_ascend_ops.bag.kernels.arithmetic import RowPooling
+from jax_ascend_ops.bag.options import ForwardAttributes, Mode, knobs_among
+from jax_ascend_ops.core.device import Device
+from jax_ascend_ops.core.operator import Backend
+from jax_ascend_ops.core.types import ArrayType
+from jax_ascend_ops.pallas.backends.cpu.tiling import CpuTiling
+from jax_ascend_ops.pallas.bag import cpu, gpu, tpu
+from jax_ascend_ops.pallas.bag import tiling as tilings
+from jax_ascend_ops.pallas.bag_bounds.cpu import bounds_from_offsets
+from jax_ascend_ops.pallas.tiling import Tiling, require_elements
+
+
+def _bounds_tiling(
+    device: Device, offsets: ArrayType, end: ArrayType, *, append_end: bool
+) -> CpuTiling:
+    require_elements(offsets.size, "offsets")
+    return CpuTiling(threads=1)
+
+
+def _bounds(
+    tiling: CpuTiling, offsets: jax.Array, end: jax.Array, *, append_end: bool
+) -> jax.Array:
+    return bounds_from_offsets(offsets, end, append_end=append_end)
+
+
+def _pooling(table: jax.Array, attributes: ForwardAttributes) -> tuple[RowPooling, list[np.dtype]]:
+    """The arithmetic for a call, and the dtypes of its results: y, then any argmax."""
+    mode, find_argmax = attributes["mode"], attributes["find_argmax"]
+    partial = attributes.get("partial", False)
+    pooling = RowPooling(mode, table.shape[0], attributes["padding_idx"], find_argmax, partial)
+    return pooling, [pooled_dtype(table.dtype, mode, partial)] + [np.dtype(np.int32)] * find_argmax
+
+
+def _cpu_tiling(
+    device: Device,
+    table: ArrayType,
+    bags: Bags,
+    *,
+    mode: Mode,
+    table_is_computed: bool = False,
+    **keywords: object,
+) -> tilings.CpuBagTiling:
+    return tilings.cpu_bag(
+        table.shape,
+        table.dtype,
+        bags.indices.size,
+        bags.num_bags,
+        is_max=mode == "max",
+        table_is_computed=table_is_computed,
+        **knobs_among(keywords),
+    )
+
+
+def _run_on_cpu(
+    tiling: tilings.CpuBagTiling,
+    table: jax.Array,
+    bags: Bags,
+    **attributes: Unpack[ForwardAttributes],
+) -> tuple[jax.Array, jax.Array | None]:
+    pooling, dtypes = _pooling(table, attributes)
+    if tiling.strategy == "gathered":
+        table = take_rows(table, bags.indices.reshape(-1))
+    y, *argmax = cpu.pool_bags(pooling, dtypes, tiling, table, *bags)
+    return y, argmax[0] if argmax else None
+
+
+def _accelerator_tiling(
+    make_tiling: Callable[..., Tiling],
+    device: Device,
+    table: ArrayType,
+    bags: Bags,
+    **keywords: object,
+) -> Tiling:
+    knobs = knobs_among(keywords)
+    return make_tiling(table.shape, table.dtype, bags.indices.size, bags.num_bags, **knobs)
+
+
+def _run_on_accelerator(
+    pool_bags: Callable[..., Sequence[jax.Array]],
+    tiling: Tiling,
+    table: jax.Array,
+    bags: Bags,
+    *,
+    interpret: bool,
+    **attributes: Unpack[ForwardAttributes],
+) -> tuple[jax.Array, jax.Array | None]:
+    pooling, dtypes = _pooling(table, attributes)
+    indices, bounds, weights = bags.flat()
+    weights = None if weights is None else weights.astype(jnp.float32)
+    y, *argmax = pool_bags(
+        pooling, dtypes, tiling, table, indices, bounds, weights, interpret=interpret
+    )
+    return y, argmax[0] if argmax else None
+
+
+CPU_BOUNDS = Backend(_bounds_tiling, _bounds)
+CPU = Backend(_cpu_tiling, _run_on_cpu, tilings.CPU_SWEEP)
+GPU = Backend(
+    functools.partial(_accelerator_tiling, tilings.gpu_bag),
+    functools.partial(_run_on_accelerator, gpu.pool_bags),
+    tilings.GPU_SWEEP,
+)
+TPU = Backend(
+    functools.partial(_accelerator_tiling, tilings.tpu_bag),
+    functools.partial(_run_on_accelerator, tpu.pool_bags),
+    tilings.TPU_SWEEP,
+    reason_to_avoid="this version of the kernel has not been compiled for a TPU",
+)

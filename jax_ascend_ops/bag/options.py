@@ -1,0 +1,62 @@
+"""The static arguments of the bag functions, and the attributes of their operators."""
+
+from typing import Literal, NamedTuple, NotRequired, TypedDict
+
+from jax_ascend_ops.core.operator import Knobs
+from jax_ascend_ops.core.types import Extent
+
+Mode = Literal["sum", "mean", "max"]
+
+
+class Options(NamedTuple):
+    """The checked static arguments of a public function.
+
+    Attributes:
+        padding_idx: The row to leave out, counted from the start of the table, or None.
+        table_axes: The `shard_map` axes over which the table's rows are sharded.
+        table_is_computed: Whether the table is the result of an operation in the same program,
+            such as `tables[i]`. XLA may then be able to avoid storing it.
+    """
+
+    mode: Mode
+    include_last_offset: bool
+    padding_idx: int | None
+    scale_grad_by_freq: bool
+    table_axes: tuple[str, ...] = ()
+    table_is_computed: bool = False
+
+
+class CommonAttributes(TypedDict):
+    """The fields of `Options` that both the forward pass and the table's gradient take."""
+
+    mode: Mode
+    padding_idx: int | None
+    scale_grad_by_freq: bool
+
+
+class ForwardAttributes(CommonAttributes):
+    """The attributes of the forward pass.
+
+    Attributes:
+        find_argmax: Whether to return the position of each maximum too.
+        partial: Whether the table is one device's shard; see `row_sharding`.
+        table_is_computed: As in `Options`.
+    """
+
+    find_argmax: bool
+    partial: NotRequired[bool]
+    table_is_computed: NotRequired[bool]
+
+
+class GradientAttributes(CommonAttributes):
+    """The attributes of the table's gradient, which does not take the table as an operand."""
+
+    table_rows: Extent
+
+
+_ATTRIBUTE_NAMES = ForwardAttributes.__annotations__.keys() | GradientAttributes.__annotations__
+
+
+def knobs_among(keywords: Knobs) -> Knobs:
+    """The knobs among the keywords of a `make_tiling`, which also include the attributes."""
+    return {name: value for name, value in keywords.items() if name not in _ATTRIBUTE_NAMES}

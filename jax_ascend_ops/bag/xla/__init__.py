@@ -1,0 +1,1 @@
+"""The XLA path of the bag and its gradients."""
