@@ -1,4 +1,4 @@
-"""What the bag functions accept, and what they say about the rest."""
+"""Which arguments the bag functions accept, and the errors that they raise for the others."""
 
 import jax
 import jax.numpy as jnp
@@ -14,19 +14,19 @@ ONES = np.ones(3, np.float32)
 BAD = [
     ({"weight": GOOD["indices"], "indices": TABLE}, TypeError, "look swapped"),
     ({"weight": TABLE.astype(int)}, TypeError, "weight must be float32.*got int64"),
-    ({"weight": TABLE[0]}, ValueError, r"weight must have shape \[rows, width\]; got \(2,\)"),
+    ({"weight": TABLE[0]}, ValueError, r"weight must have 2 axes; got \(2,\)"),
     ({"weight": jax.random.key(0)}, TypeError, "weight must be an array of numbers; got dtype key"),
     ({"weight": None}, TypeError, "weight must be an array"),
     ({"indices": [[0, 1], [2]]}, TypeError, "indices must be an array"),
     ({"indices": ONES}, TypeError, "indices must have an integer dtype; got float32"),
     ({"indices": ONES.astype(bool)}, TypeError, "indices must have an integer dtype; got bool"),
-    ({"indices": np.zeros((1, 1, 1), int)}, ValueError, "indices must have shape"),
+    ({"indices": np.zeros((1, 1, 1), int)}, ValueError, "indices must have 1 or 2 axes"),
     ({"indices": [0, 5, 1]}, ValueError, r"indices\[1\] is 5.*\[0, 5\)"),
     ({"indices": jnp.array([[0, 1], [-1, 2]])}, ValueError, r"indices\[1, 0\] is -1"),
     ({"indices": np.array([0, 1, 2**32])}, ValueError, r"indices\[2\] is 4294967296"),
     ({"indices": np.uint64([0, 1, 2**64 - 1])}, ValueError, "is 18446744073709551615"),
     ({"offsets": None}, ValueError, "1-D indices need offsets"),
-    ({"offsets": [[0]]}, ValueError, "offsets must have shape"),
+    ({"offsets": [[0]]}, ValueError, "offsets must have 1 ax"),
     ({"offsets": [0.0]}, TypeError, "offsets must have an integer dtype"),
     ({"offsets": [1, 2]}, ValueError, r"offsets\[0\] must be 0; got 1"),
     ({"offsets": np.uint8([0, 2, 1])}, ValueError, r"offsets\[2\] is 1, after 2"),
@@ -92,7 +92,7 @@ def test_64_bit_constants_do_not_wrap_when_the_offsets_are_traced():
     np.testing.assert_array_equal(jax.jit(bag)(np.int32([0, 1, 2])), [[2, 3], [np.nan] * 2])
 
 
-def test_2d_indices_ignore_offsets_and_their_flag():
+def test_2d_indices_ignore_offsets_and_include_last_offset():
     y = jao.embedding_bag(TABLE, [[0, 1], [4, 4]], [9, 3], include_last_offset=True)
     assert y.tolist() == [[1, 2], [8, 9]]
 
@@ -100,3 +100,23 @@ def test_2d_indices_ignore_offsets_and_their_flag():
 def test_numpy_defaults_and_foreign_byte_order():
     y = jao.embedding_bag(TABLE.astype(">f8"), np.array([[4]], ">i8"), padding_idx=np.int64(0))
     assert (y.dtype, y.tolist()) == (np.float32, [[8, 9]])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"cotangent": (3, -1)}, "cotangent must have the shape of y"),
+        ({"cotangent": (2,)}, "cotangent must have the shape of y"),
+        ({"per_sample_weights": (4,)}, "per_sample_weights must have the shape of indices"),
+        ({"offsets": (0,), "include_last_offset": True}, "at least one entry"),
+    ],
+)
+def test_infer_shapes_applies_the_same_checks(change, message):
+    given = {"weight": (5, 2), "indices": (3,), "offsets": (2,), "mode": "sum"}
+    given |= {"cotangent": (-1, 2), "per_sample_weights": (-2,)}
+    assert jao.infer_shapes("embedding_bag_sparse_grad", **given) == {
+        "rows": (3,),
+        "values": (3, 2),
+    }
+    with pytest.raises(ValueError, match=message):
+        jao.infer_shapes("embedding_bag_sparse_grad", **given | change)

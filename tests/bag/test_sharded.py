@@ -1,4 +1,4 @@
-"""The bag of a table that is split by rows over several devices."""
+"""`jao.sharded.embedding_bag`: a table that is sharded by rows over several devices."""
 
 import functools
 import math
@@ -14,82 +14,80 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ascend_ops as jao
+from jax_ascend_ops.core.implementations import IMPLEMENTATIONS
 from jax_ascend_ops.testing.comparison import EXACT, Tolerance
-from tests.bag import oracle as bag_oracle
+from tests.bag import oracle
+from tests.bag.support import draw_sharded_call, thorough
 from tests.core.meshes import AXIS_TYPES, collectives, mesh_of
 from tests.core.programs import CLOSE, with_gradients
+from tests.sampling import sample_product
 from tests.support import CPU_KERNEL, KERNELS, ROOT, assert_matches, on_cpu_only, spec
 
 pytestmark = on_cpu_only
 
-ROWS, LENGTHS = 20, (0, 3, 1, 0, 21, 8, 2, 0)
-
 
 def rows_mesh(implementation):
     """An interpreter waits for all devices at once, so it needs a core for each."""
-    return mesh_of(AxisType.Auto, rows=2 if "interpret" in implementation else 4)
+    return mesh_of(AxisType.Auto, rows=2 if IMPLEMENTATIONS[implementation].interpreted else 4)
 
 
-def bags(dtype=np.float32, width=6):
-    rng = np.random.default_rng(0)
-    table, cotangent = (rng.standard_normal((n, width)).astype(dtype) for n in (ROWS, len(LENGTHS)))
-    indices = rng.integers(0, ROWS, sum(LENGTHS), np.int32)
-    return cotangent, table, indices, np.cumsum([0, *LENGTHS[:-1]], dtype=np.int32)
-
-
-def by_rows(table, mesh, axis_name="rows"):
+def shard_first_axis(table, mesh, axis_name="rows"):
     return jax.device_put(table, NamedSharding(mesh, P(axis_name)))
 
 
-@pytest.mark.parametrize("implementation", [None, "reference"])
-@pytest.mark.parametrize("axis_type", AXIS_TYPES)
+@pytest.mark.parametrize("implementation", [None, *thorough("reference", "xla")])
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [
         (jnp.bfloat16, {"mode": "mean", "padding_idx": 7}),
-        (np.float32, {"mode": "max", "padding_idx": -1}),
-        (np.float32, {"mode": "sum", "scale_grad_by_freq": True, "padding_idx": 0}),
-        (np.float16, {"mode": "max", "include_last_offset": True}),
-        (np.float32, {"mode": "mean"}),
+        *thorough(
+            pytest.param(np.float32, {"mode": "max", "padding_idx": -1}),
+            pytest.param(np.float32, {"mode": "sum", "scale_grad_by_freq": True, "padding_idx": 0}),
+            pytest.param(np.float16, {"mode": "max", "include_last_offset": True}),
+            pytest.param(np.float32, {"mode": "mean"}),
+        ),
     ],
 )
-def test_a_table_split_by_rows(dtype, options, axis_type, implementation):
+@sample_product(1, axis_type=AXIS_TYPES)
+def test_a_table_sharded_by_rows(dtype, options, axis_type, implementation):
     mesh = mesh_of(axis_type, rows=4)
-    cotangent, table, indices, offsets = bags(dtype)
-    if "include_last_offset" in options:  # the last two indices then lie in no bag
+    cotangent, table, indices, offsets = draw_sharded_call(dtype)
+    if "include_last_offset" in options:  # The last two indices are then in no bag.
         offsets = np.append(offsets[:-1], [33, 33])
-    scales = np.linspace(-2, 2, len(indices), dtype=dtype) if options["mode"] == "sum" else None
+    weights = np.linspace(-2, 2, len(indices), dtype=dtype) if options["mode"] == "sum" else None
 
-    def bag(table, scales):
-        keywords = {"per_sample_weights": scales, "implementation": implementation, **options}
+    def bag(table, weights):
+        keywords = {"per_sample_weights": weights, "implementation": implementation, **options}
         return jao.sharded.embedding_bag(
             table, indices, offsets, mesh=mesh, axis_name="rows", **keywords
         )
 
     with jax.set_mesh(mesh):
-        placed = by_rows(table, mesh), scales
+        placed = shard_first_axis(table, mesh), weights
         compiled = (
             jax.jit(functools.partial(with_gradients, bag, cotangent)).lower(*placed).compile()
         )
-        y, (d_table, d_scales) = compiled(*placed)
+        y, (d_table, d_weights) = compiled(*placed)
 
-    options = {**options, "per_sample_weights": scales}
-    gradients = bag_oracle.gradients(cotangent, table, indices, offsets, **options)
+    options = {**options, "per_sample_weights": weights}
+    gradients = oracle.gradients(cotangent, table, indices, offsets, **options)
     options.pop("scale_grad_by_freq", None)
-    tolerance = CLOSE if dtype == np.float32 else Tolerance(ulps=0.5)  # so, rounded only once
-    wanted = bag_oracle.forward(table, indices, offsets, **options)[0]
-    assert_matches(y, wanted.astype(dtype), EXACT if options["mode"] == "max" else tolerance)
+    # Half an ULP means that a 16-bit result is rounded only once.
+    tolerance = CLOSE if dtype == np.float32 else Tolerance(ulps=0.5)
+    expected = oracle.forward(table, indices, offsets, **options)[0]
+    assert_matches(y, expected.astype(dtype), EXACT if options["mode"] == "max" else tolerance)
     assert_matches(d_table, gradients[0].astype(dtype), tolerance)
-    if scales is not None:
-        assert_matches(d_scales, gradients[1].astype(dtype), tolerance)
-    assert {shard.data.shape for shard in d_table.addressable_shards} == {(ROWS // 4, 6)}
-    small = y.shape, y.shape[:1], indices.shape
-    assert set(collectives(compiled)) <= {("all-reduce", shape) for shape in small}
+    if weights is not None:
+        assert_matches(d_weights, gradients[1].astype(dtype), tolerance)
+    assert {shard.data.shape for shard in d_table.addressable_shards} == {(len(table) // 4, 6)}
+    small_shapes = y.shape, y.shape[:1], indices.shape
+    assert set(collectives(compiled)) <= {("all-reduce", shape) for shape in small_shapes}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("implementation", ["reference", "xla", *KERNELS, CPU_KERNEL])
 def test_the_maximum_is_exact_across_devices(implementation):
-    """The rows of each column lie on different devices."""
+    """Each column's candidates are on different devices."""
     nan, tiny = np.nan, 1e-45
     columns = [[nan, 1, 2, 3], [1, nan, nan, 0], [-0.0, 0, -1, -1], [0, -tiny, tiny, 0], [5] * 4]
     table = np.zeros((8, 128), np.float32)
@@ -104,57 +102,62 @@ def test_the_maximum_is_exact_across_devices(implementation):
         mode="max",
         implementation=implementation,
     )
-    y, (gradient,) = with_gradients(bag, np.ones((4, 128), np.float32), table)
-    assert_matches(y, np.float32(bag_oracle.forward(table, indices, offsets, mode="max")[0]))
-    wanted = bag_oracle.gradients(np.ones((4, 128)), table, indices, offsets, mode="max")[0]
-    assert_matches(gradient, np.float32(wanted))
+    y, (gradient,) = jax.jit(functools.partial(with_gradients, bag))(
+        np.ones((4, 128), np.float32), table
+    )
+    assert_matches(y, np.float32(oracle.forward(table, indices, offsets, mode="max")[0]))
+    expected = oracle.gradients(np.ones((4, 128)), table, indices, offsets, mode="max")[0]
+    assert_matches(gradient, np.float32(expected))
 
 
 @pytest.mark.parametrize("implementation", [*KERNELS, CPU_KERNEL])
 @pytest.mark.thorough
 def test_a_kernel_on_each_device(implementation):
-    _, table, *lists = bags(jnp.bfloat16, width=128)
-    on = {"mesh": rows_mesh(implementation), "axis_name": "rows"}
-    y = jao.sharded.embedding_bag(table, *lists, padding_idx=7, implementation=implementation, **on)
-    wanted = bag_oracle.forward(table, *lists, mode="mean", padding_idx=7)[0]
-    assert_matches(y, wanted.astype(table.dtype), Tolerance(ulps=0.5, absolute=1e-6))
+    _, table, indices, offsets = draw_sharded_call(jnp.bfloat16, width=128)
+    sharding = {"mesh": rows_mesh(implementation), "axis_name": "rows"}
+    y = jao.sharded.embedding_bag(
+        table, indices, offsets, padding_idx=7, implementation=implementation, **sharding
+    )
+    expected = oracle.forward(table, indices, offsets, mode="mean", padding_idx=7)[0]
+    assert_matches(y, expected.astype(table.dtype), Tolerance(ulps=0.5, absolute=1e-6))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
 @pytest.mark.parametrize("mode", ["mean", "max"])
 def test_rows_and_batch_on_different_axes(mode, axis_type):
-    mesh, (cotangent, table, indices, _) = mesh_of(axis_type, batch=2, rows=2), bags()
+    mesh, (cotangent, table, indices, _) = mesh_of(axis_type, batch=2, rows=2), draw_sharded_call()
     indices = indices[:32].reshape(8, 4)
 
     def step(cotangent, table, indices):
-        on = {"mesh": mesh, "axis_name": "rows", "mode": mode}
+        sharding = {"mesh": mesh, "axis_name": "rows", "mode": mode}
         return with_gradients(
-            lambda w: jao.sharded.embedding_bag(w, indices, **on), cotangent, table
+            lambda w: jao.sharded.embedding_bag(w, indices, **sharding), cotangent, table
         )
 
     placed = (
-        by_rows(cotangent, mesh, "batch"),
-        by_rows(table, mesh),
-        by_rows(indices, mesh, "batch"),
+        shard_first_axis(cotangent, mesh, "batch"),
+        shard_first_axis(table, mesh),
+        shard_first_axis(indices, mesh, "batch"),
     )
     with jax.set_mesh(mesh):
         compiled = jax.jit(step).lower(*placed).compile()
         y, (gradient,) = compiled(*placed)
-    assert_matches(y, np.float32(bag_oracle.forward(table, indices, mode=mode)[0]), CLOSE)
-    wanted = bag_oracle.gradients(cotangent, table, indices, mode=mode)[0]
-    assert_matches(gradient, np.float32(wanted), CLOSE)
+    assert_matches(y, np.float32(oracle.forward(table, indices, mode=mode)[0]), CLOSE)
+    expected = oracle.gradients(cotangent, table, indices, mode=mode)[0]
+    assert_matches(gradient, np.float32(expected), CLOSE)
     for kind, shape in collectives(compiled):
         assert kind == "all-reduce"
         assert math.prod(shape) <= table.size // 2
 
 
-@pytest.mark.parametrize("mode", ["sum", "max"])
-def test_a_bad_index_spoils_only_its_bag(mode):
-    on = {"mesh": mesh_of(AxisType.Explicit, x=2, y=2), "axis_name": ("x", "y"), "mode": mode}
-    bag = functools.partial(jao.sharded.embedding_bag, np.arange(8.0)[:, None], **on)
+@pytest.mark.parametrize("mode", ["sum", *thorough("max")])
+def test_an_invalid_index_makes_only_its_own_bag_nan(mode):
+    sharding = {"mesh": mesh_of(AxisType.Explicit, x=2, y=2), "axis_name": ("x", "y"), "mode": mode}
+    bag = functools.partial(jao.sharded.embedding_bag, np.arange(8.0)[:, None], **sharding)
     indices = np.int32([[7, 8], [2, 5], [-1, 0], [-(2**31), 3]])
-    wanted = np.float32([[np.nan], [7 if mode == "sum" else 5], [np.nan], [np.nan]])
-    assert_matches(jax.jit(bag)(indices), wanted)
+    expected = np.float32([[np.nan], [7 if mode == "sum" else 5], [np.nan], [np.nan]])
+    assert_matches(jax.jit(bag)(indices), expected)
     with pytest.raises(ValueError, match=r"indices\[0, 1\] is 8"):
         bag(indices)
 
@@ -168,9 +171,9 @@ def test_a_bad_index_spoils_only_its_bag(mode):
     ],
 )
 def test_a_wrong_mesh(rows, change, message):
-    on = {"mesh": mesh_of(AxisType.Auto, rows=4), "axis_name": "rows"} | change
+    sharding = {"mesh": mesh_of(AxisType.Auto, rows=4), "axis_name": "rows"} | change
     with pytest.raises((TypeError, ValueError), match=message):
-        jao.sharded.embedding_bag(np.ones((rows, 2)), [[0]], **on)
+        jao.sharded.embedding_bag(np.ones((rows, 2)), [[0]], **sharding)
 
 
 @pytest.mark.thorough
@@ -192,7 +195,9 @@ def test_two_processes():
 
 
 def test_symbolic_shapes_are_refused():
-    on = {"mesh": mesh_of(AxisType.Auto, rows=4), "axis_name": "rows"}
+    sharding = {"mesh": mesh_of(AxisType.Auto, rows=4), "axis_name": "rows"}
     indices = spec(jax.export.symbolic_shape("b, 3"), jnp.int32)
     with pytest.raises(ValueError, match="needs static shapes"):
-        jax.eval_shape(functools.partial(jao.sharded.embedding_bag, **on), spec((8, 2)), indices)
+        jax.eval_shape(
+            functools.partial(jao.sharded.embedding_bag, **sharding), spec((8, 2)), indices
+        )

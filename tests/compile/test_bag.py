@@ -1,4 +1,4 @@
-"""Every kernel through the real compiler, at real sizes. Nothing here runs."""
+"""Compiles the bag's kernels with the real compilers, at real sizes. Nothing here is run."""
 
 import functools
 import re
@@ -12,23 +12,22 @@ from tests.compile.support import MB, assert_in_flight, compile_kernel, wide_loa
 from tests.support import spec
 
 
-def bag(mode, *operands, implementation):
-    table, indices, offsets, scales = (*operands, None, None)[:4]
+def bag(mode, table, indices, offsets=None, weights=None, *, implementation):
     function = jao.embedding_bag_with_aux if mode == "max" else jao.embedding_bag
     return function(
         table,
         indices,
         offsets,
         mode=mode,
-        per_sample_weights=scales,
+        per_sample_weights=weights,
         padding_idx=0,
         implementation=implementation,
     )
 
 
 def bag_operands(mode, table, dtype, positions=2**18, bags=4096):
-    lists = [spec((positions,), jnp.int32), spec((bags,), jnp.int32)]
-    return [spec(table, dtype), *lists] + [spec((positions,), dtype)] * (mode == "sum")
+    operands = [spec(table, dtype), spec((positions,), jnp.int32), spec((bags,), jnp.int32)]
+    return [*operands, spec((positions,), dtype)] if mode == "sum" else operands
 
 
 @pytest.mark.parametrize(
@@ -59,7 +58,7 @@ def test_bag(target, mode, width, dtype):
     assert program.temporary_bytes < max(operands[0].size * operands[0].dtype.itemsize / 16, 4 * MB)
     if target.is_gpu and tiling.vector * operands[0].dtype.itemsize == 16:
         assert wide_loads(program) >= tiling.rows_in_flight
-    if target.is_gpu:  # rows under 256 bytes fall short, as a block loads one at a time
+    if target.is_gpu:  # A block loads one row at a time, so rows under 256 bytes get a lower bar.
         row = tiling.columns * operands[0].dtype.itemsize
         assert_in_flight(program, tiling.rows_in_flight * row, min(64 * row, 24 * 1024))
 
@@ -72,14 +71,15 @@ def test_bag_gradient(target, mode, width, dtype):
     if not target.is_gpu:
         pytest.skip("only a GPU has this kernel")
 
-    def gradient(cotangent, table, *lists, implementation):
+    def gradient(cotangent, table, indices, offsets, implementation):
         return jao.embedding_bag_sparse_grad(
-            cotangent, table, *lists, mode=mode, implementation=implementation
+            cotangent, table, indices, offsets, mode=mode, implementation=implementation
         )
 
     operands = bag_operands("mean", (500_001, width), dtype, positions=2**12, bags=256)
     program, tiling = compile_kernel(target, gradient, spec((256, width), dtype), *operands)
-    assert not any(re.search(r"\b(atom|red)\.", ptx) for ptx in program.ptx)  # so, one order
+    # Without atomics, the order of each sum is fixed.
+    assert not any(re.search(r"\b(atom|red)\.", ptx) for ptx in program.ptx)
     assert program.temporary_bytes < 4 * MB
     if width >= 128:
         assert_in_flight(program, tiling.rows_in_flight * tiling.columns * 4)
@@ -103,23 +103,26 @@ def test_bag_past_2_to_the_32_elements(target):
     operands = bag_operands("mean", (2**25 + 8, 128), jnp.bfloat16)
     program, tiling = compile_kernel(target, functools.partial(bag, "mean"), *operands)
     assert program.temporary_bytes < 16 * MB
-    if target.is_gpu:  # each row number is widened as it is multiplied by the 256 bytes of a row
+    if target.is_gpu:  # Each index is widened to 64 bits as it is multiplied by a row's 256 bytes.
         widened = re.findall(r"mul\.wide\.[us]32\s+%rd\d+, %r\d+, 256;", program.ptx[0])
         assert len(widened) >= tiling.rows_in_flight
 
 
 @pytest.mark.parametrize("width", [128, 100])
 def test_a_training_step_with_the_automatic_choice(target, width):
-    def step(table, indices, offsets, scales):
-        def loss(table, scales):
-            return jao.elewise.sin(bag("sum", table, indices, offsets, scales, implementation=None))
+    def step(table, indices, offsets, weights):
+        def loss(table, weights):
+            return jao.elewise.sin(
+                bag("sum", table, indices, offsets, weights, implementation=None)
+            )
 
-        return jax.grad(lambda *x: loss(*x).sum(), (0, 1))(table, scales)
+        return jax.grad(lambda *x: loss(*x).sum(), (0, 1))(table, weights)
 
     operands = bag_operands("sum", (100_000, width), jnp.float32, positions=2**12, bags=256)
     chosen = jao.explain(step, *operands, device=target.name)[0].implementation
-    assert chosen == (target.kernel if width == 128 else "xla")
-    assert (target.custom_call in target.compile(step, *operands).text) == (width == 128)
+    uses_kernel = target.is_gpu and width == 128  # The TPU kernel runs only when it is requested.
+    assert chosen == (target.kernel if uses_kernel else "xla")
+    assert (target.custom_call in target.compile(step, *operands).text) == uses_kernel
 
 
 def test_kernels_in_64_bit_mode(target, x64):
