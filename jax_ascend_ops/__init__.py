@@ -14,9 +14,8 @@ from jax_ascend_ops.core.infer_shapes import infer_shapes
 from jax_ascend_ops.core.tuning import load_tuning
 from jax_ascend_ops.equality.api import tensor_equal
 from jax_ascend_ops.fusion.api import fuse, matmul
+from jax_ascend_ops.indexer.api import indexer_quant_cache, indexer_scores, lightning_indexer
 from jax_ascend_ops.indexer.cache import IndexerCache
-from jax_ascend_ops.indexer.score_api import indexer_scores, lightning_indexer
-from jax_ascend_ops.indexer.write_api import indexer_quant_cache
 
 __all__ = [
     "IndexerCache",

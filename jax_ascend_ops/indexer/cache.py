@@ -1,25 +1,26 @@
-"""`IndexerCache`: a paged cache that knows its own format."""
+"""`IndexerCache`: a paged cache that carries its own format.
+
+Pickles name this module, the class and its fields, and Orbax checkpoints name its two arrays. So
+none of them can be renamed.
+"""
 
 import dataclasses
 import functools
 import json
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
 
-from jax_ascend_ops.core import inputs, meshes
-from jax_ascend_ops.core.dispatch import compute
+from jax_ascend_ops.core import inputs
 from jax_ascend_ops.core.implementations import ImplementationName
-from jax_ascend_ops.core.indexing import saturate_to_int32
 from jax_ascend_ops.core.operator import Request
-from jax_ascend_ops.indexer import checks, write_api
-from jax_ascend_ops.indexer.quantiser import MX_FP4, ROW_SCALED, Quantiser
-from jax_ascend_ops.indexer.reader import READ
-from jax_ascend_ops.indexer.writer import as_bytes
+from jax_ascend_ops.core.types import ArrayLike
+from jax_ascend_ops.indexer import checks, operator
+from jax_ascend_ops.indexer.formats import FP8_DTYPES, ElementFormat
+from jax_ascend_ops.indexer.operands import as_bytes
+from jax_ascend_ops.indexer.quantiser import MX_FP4, ROW_SCALED, Mode, Quantiser, QuantMode
 
 _VLLM_HEAD_DIM = 128
 _VLLM_FORMATS = {ROW_SCALED: "e4m3", MX_FP4: "e2m1"}
@@ -34,35 +35,44 @@ _SERIALISED_FIELDS = ("mode", "element_format", "round_scale", "x_scale")
 )
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class IndexerCache:
-    """Quantised keys in blocks of slots. A pytree: it goes through jit, scan and donation.
+    """A paged cache of quantised keys, which the lightning indexer scores.
 
-    Make one with `empty`, `from_arrays` or `from_vllm`. It holds one row of bytes for each slot,
-    a shape that every device updates in place.
+    Make one with `empty`, `from_arrays` or `from_vllm`. It is a pytree, so it passes through
+    `jit`, `scan`, donation, `jax.export`, pickle and Orbax. It stores one row of bytes for each
+    slot, a shape that every device can update in place.
+
+    Attributes:
+        block_size: The number of slots in each block. Slot n is row `n % block_size` of block
+            `n // block_size`.
     """
 
     _codes: jax.Array  # uint8 [slots, bytes]
-    _scales: jax.Array  # [slots, columns]
+    _scales: jax.Array  # float32 [slots, 1], or E8M0 codes as uint8 [slots, head_dim / 32]
     _quantiser: Quantiser
     block_size: int
 
     @property
     def num_blocks(self) -> int:
+        """The number of blocks."""
         return self._codes.shape[-2] // self.block_size
 
     @property
     def head_dim(self) -> int:
-        return self._codes.shape[-1] * self._quantiser.per_byte
+        """The number of elements in each key."""
+        return self._codes.shape[-1] * self._quantiser.codes_per_byte
 
     @property
-    def quant_mode(self) -> int:
+    def quant_mode(self) -> Mode:
+        """The `quant_mode` of `indexer_quant_cache`, as a number from 0 to 3."""
         return self._quantiser.mode
 
     @property
-    def element_format(self) -> str:
+    def element_format(self) -> ElementFormat:
+        """The format of the codes: "e4m3", "e5m2", "hifloat8", "e2m1" or "e1m2"."""
         return self._quantiser.element_format
 
     def __repr__(self) -> str:
-        if np.ndim(self._codes) < 2:  # JAX puts placeholders into pytrees
+        if np.ndim(self._codes) < 2:  # JAX sometimes fills a pytree with placeholders.
             return f"IndexerCache({self._quantiser})"
         shape = f"{self.num_blocks} blocks of {self.block_size} x {self.head_dim}"
         return f"IndexerCache({shape}, {self._quantiser})"
@@ -74,54 +84,107 @@ class IndexerCache:
         block_size: int,
         head_dim: int,
         *,
-        quant_mode: int | str = 1,
-        element_format: str | None = None,
+        quant_mode: QuantMode = 1,
+        element_format: ElementFormat | None = None,
         round_scale: bool = True,
         x_scale: float = 1.0,
     ) -> "IndexerCache":
-        """A cache whose every slot reads as zeros.
+        """Makes a cache in which every slot reads as zeros.
 
-        The keywords are those of `indexer_quant_cache`; `element_format` is "e4m3" by default in
-        modes 0 and 1.
+        Args:
+            num_blocks: The number of blocks. The cache must have fewer than 2^31 - 1 slots in all.
+            block_size: The number of slots in each block.
+            head_dim: The number of elements in each key: a multiple of 32, up to 8192.
+            quant_mode: 0 or "mxfp8", 1 or "fp8", 2 or "hifloat8", 3 or "mxfp4", as in
+                `indexer_quant_cache`.
+            element_format: The format of the codes. It defaults to "e4m3" in modes 0 and 1,
+                "hifloat8" in mode 2 and "e2m1" in mode 3.
+            round_scale: In mode 1, whether to round each scale up to a power of two.
+            x_scale: In mode 2, the factor by which keys are multiplied before they are stored.
+
+        Returns:
+            The new cache.
+
+        Raises:
+            TypeError, ValueError: For a wrong argument.
         """
         quantiser = checks.check_quantiser(quant_mode, element_format, round_scale, x_scale)
         for name, extent in (("num_blocks", num_blocks), ("block_size", block_size)):
-            if inputs.is_static(extent) and inputs.as_integer(name, extent) < 1:
-                raise ValueError(f"{name} must be at least 1; got {extent}")
+            if inputs.is_static(extent):
+                checks.check_positive(name, extent)
         checks.check_head_dim("head_dim", inputs.as_integer("head_dim", head_dim))
         checks.check_slot_count(slots := num_blocks * int(block_size))
-        codes = jnp.zeros((slots, head_dim // quantiser.per_byte), jnp.uint8)
+        codes = jnp.zeros((slots, head_dim // quantiser.codes_per_byte), jnp.uint8)
         scales = jnp.zeros((slots, quantiser.scale_columns(head_dim)), quantiser.scale_dtype)
         return cls(codes, scales, quantiser, int(block_size))
 
     def write(
         self,
-        x: Any,
-        slot_mapping: Any,
+        x: ArrayLike,
+        slot_mapping: ArrayLike,
         donate: bool = False,
         *,
         implementation: ImplementationName | None = None,
     ) -> "IndexerCache":
-        """The cache with keys `x` [..., head_dim] in their slots, as `indexer_quant_cache` does it.
+        """Quantises keys and stores each in its slot, as `indexer_quant_cache` does.
 
-        With `donate`, the write is in place and this cache can no longer be used.
+        Args:
+            x: The keys, `[..., head_dim]` with two or more axes, in float16, bfloat16 or float32.
+            slot_mapping: Integers of shape `x.shape[:-1]`. A token with a negative slot is skipped.
+            donate: Whether to update in place, after which this cache can no longer be used.
+                Inside your own `jax.jit`, donate the cache to that function instead.
+            implementation: None to choose automatically, or "reference", "xla", "pallas_cpu", ...
+
+        Returns:
+            The updated cache. It has no gradient.
+
+        Raises:
+            TypeError, ValueError: For a wrong argument, or a concrete slot that is past the end or
+                given twice. Nothing has then been written or donated.
         """
-        x = checks.check_keys(x)
-        if x.shape[-1] != self.head_dim:
-            raise ValueError(f"x must have shape [..., {self.head_dim}]; got {x.shape}")
-        codes, scales = write_api.write(
-            self._codes, self._scales, x, slot_mapping, self._quantiser, donate, implementation
+        keys = checks.check_keys(x)
+        if keys.shape[-1] != self.head_dim:
+            raise ValueError(f"x must have shape [..., {self.head_dim}]; got {keys.shape}")
+        slots = checks.check_slot_mapping(slot_mapping, keys, self._codes.shape[-2])
+        in_place, request = inputs.as_flag("donate", donate), Request.of(implementation)
+        write = operator.write_in_place if in_place else operator.write_to_copy
+        codes, scales = write(
+            self._codes, self._scales, keys, slots, quantiser=self._quantiser, request=request
         )
         return dataclasses.replace(self, _codes=codes, _scales=scales)
 
-    def read(self, slots: Any, *, implementation: ImplementationName | None = None) -> jax.Array:
-        """The keys in `slots`, as float32 [..., head_dim]. A slot that is skipped gives zeros."""
+    def read(
+        self, slots: ArrayLike, *, implementation: ImplementationName | None = None
+    ) -> jax.Array:
+        """Dequantises the keys in the given slots.
+
+        Args:
+            slots: Integers of any shape. A slot may be repeated.
+            implementation: None to choose automatically, or "reference" or "xla".
+
+        Returns:
+            float32 `[*slots.shape, head_dim]`. A negative slot gives zeros, and so does a traced
+            slot that is past the end.
+
+        Raises:
+            TypeError, ValueError: If the slots are not integers, or a concrete one is past the end.
+        """
         slots = checks.check_slots("slots", slots, self._codes.shape[0], distinct=False)
-        return _read(self, slots, request=Request.of(implementation))
+        request = Request.of(implementation)
+        return operator.read(
+            self._codes, self._scales, slots, quantiser=self._quantiser, request=request
+        )
 
     def to_arrays(self) -> tuple[jax.Array, jax.Array]:
-        """Upstream's `(cache, cache_scale)`, typed as FP8 and E8M0 where they are, else uint8."""
-        code_dtype = checks.FP8_DTYPES.get(self.element_format, jnp.uint8)
+        """Converts to the two arrays of CANN and of `indexer_quant_cache`.
+
+        Returns:
+            `(cache, cache_scale)`. The codes are `[blocks, size, 1, head_dim]`, with an FP8 dtype
+            for "e4m3" and "e5m2" and uint8 for "hifloat8"; 4-bit codes are `head_dim / 2` uint8.
+            The scales are float32 `[blocks, size, 1, 1]`, or in modes 0 and 3 float8_e8m0fnu
+            `[blocks, size, 1, head_dim / 32]`.
+        """
+        code_dtype = FP8_DTYPES.get(self.element_format, jnp.uint8)
         scale_dtype = jnp.float8_e8m0fnu if self._quantiser.group else jnp.float32
         codes, scales = (
             lax.bitcast_convert_type(x, dtype).reshape(self.num_blocks, self.block_size, 1, -1)
@@ -132,43 +195,67 @@ class IndexerCache:
     @classmethod
     def from_arrays(
         cls,
-        cache: Any,
-        cache_scale: Any,
+        cache: ArrayLike,
+        cache_scale: ArrayLike,
         *,
-        quant_mode: int | str = 1,
-        element_format: str | None = None,
+        quant_mode: QuantMode = 1,
+        element_format: ElementFormat | None = None,
         round_scale: bool = True,
         x_scale: float = 1.0,
         head_dim: int | None = None,
     ) -> "IndexerCache":
-        """From upstream's two arrays, with the keywords of `indexer_quant_cache`.
+        """Converts from the two arrays of CANN and of `indexer_quant_cache`.
 
-        Give `head_dim` if the rows are wider than the keys; what lies beyond it is left behind.
+        Args:
+            cache: The codes, `[blocks, size, 1, width]`: FP8, FP4, or uint8 holding their bytes.
+            cache_scale: The scales, `[blocks, size, 1, columns]`: float32 in modes 1 and 2, and
+                float8_e8m0fnu or uint8 in modes 0 and 3.
+            quant_mode: The mode in which the arrays were written.
+            element_format: The format of the codes in a uint8 cache, as in `indexer_quant_cache`.
+            round_scale: In mode 1, whether later writes round each scale up to a power of two.
+            x_scale: In mode 2, the factor by which the keys were multiplied.
+            head_dim: The number of elements in each key, if the rows are wider than that. The rest
+                of each row is dropped.
+
+        Returns:
+            A cache with the same keys.
+
+        Raises:
+            TypeError, ValueError: If a shape or dtype does not suit the mode, or there is no slot.
         """
-        cache, scales = inputs.as_array("cache", cache), inputs.as_array("cache_scale", cache_scale)
+        codes, scales = inputs.as_array("cache", cache), inputs.as_array("cache_scale", cache_scale)
         quantiser = checks.check_quantiser(
-            quant_mode, element_format, round_scale, x_scale, cache.dtype
+            quant_mode, element_format, round_scale, x_scale, codes.dtype
         )
         if head_dim is not None:
             checks.check_head_dim("head_dim", inputs.as_integer("head_dim", head_dim))
-        head_dim = checks.check_arrays(cache, scales, quantiser, head_dim)
-        if inputs.is_empty(*cache.shape):
-            raise ValueError(f"cache must have at least one slot; got shape {cache.shape}")
-        widths = head_dim // quantiser.per_byte, quantiser.scale_columns(head_dim)
-        codes, scales = (
+        head_dim = checks.check_cann_arrays(codes, scales, quantiser, head_dim)
+        if inputs.is_empty(*codes.shape):
+            raise ValueError(f"cache must have at least one slot; got shape {codes.shape}")
+        widths = head_dim // quantiser.codes_per_byte, quantiser.scale_columns(head_dim)
+        code_rows, scale_rows = (
             as_bytes(jnp.asarray(x))[..., :width].reshape(-1, width)
-            for x, width in zip((cache, scales), widths, strict=True)
+            for x, width in zip((codes, scales), widths, strict=True)
         )
-        return cls(codes, scales, quantiser, cache.shape[1])
+        return cls(code_rows, scale_rows, quantiser, codes.shape[1])
 
     def to_vllm(self) -> jax.Array:
-        """vLLM's uint8 [blocks, size, bytes + 4]: in each block all codes, then all scales.
+        """Converts to the single array in which vLLM and DeepGEMM keep codes and scales.
 
-        For a `head_dim` of 128, in mode 1 with "e4m3" or mode 3 with "e2m1".
+        Returns:
+            uint8 `[blocks, size, bytes + 4]`, where a key's codes take 128 bytes, or 64 in mode 3.
+            It is not laid out row by row: a block holds the codes of all its slots, and then 4
+            bytes of scales for each slot.
+
+        Raises:
+            ValueError: Unless `head_dim` is 128, and the format is mode 1 with "e4m3" or mode 3
+                with "e2m1".
         """
-        if (self.head_dim, self.element_format) != (128, _VLLM_FORMATS.get(self.quant_mode)):
+        has_vllm_format = self.element_format == _VLLM_FORMATS.get(self.quant_mode)
+        if self.head_dim != _VLLM_HEAD_DIM or not has_vllm_format:
             raise ValueError(
-                f"vLLM's layout holds keys of 128 in mode 1 e4m3 or mode 3 e2m1; this is {self}"
+                "vLLM's layout needs a head_dim of 128, in mode 1 with e4m3 or mode 3 with e2m1; "
+                f"got {self}"
             )
         parts = self._codes, lax.bitcast_convert_type(self._scales, jnp.uint8)
         blocks = jnp.concatenate([x.reshape(self.num_blocks, -1) for x in parts], axis=1)
@@ -176,13 +263,26 @@ class IndexerCache:
 
     @classmethod
     def from_vllm(
-        cls, packed: Any, *, quant_mode: int | str = 1, round_scale: bool = True
+        cls, packed: ArrayLike, *, quant_mode: QuantMode = 1, round_scale: bool = True
     ) -> "IndexerCache":
-        """From what `to_vllm` gives; DeepGEMM's [blocks, size, 1, bytes + 4] will do too."""
+        """Converts from the layout that `to_vllm` describes.
+
+        Args:
+            packed: uint8 `[blocks, size, bytes + 4]`, or DeepGEMM's `[blocks, size, 1, bytes + 4]`.
+            quant_mode: 1 or "fp8" for E4M3 codes; 3 or "mxfp4" for E2M1 codes.
+            round_scale: In mode 1, whether later writes round each scale up to a power of two.
+
+        Returns:
+            A cache with the same keys, and a `head_dim` of 128.
+
+        Raises:
+            TypeError, ValueError: For another mode, dtype or shape.
+        """
         quantiser = checks.check_quantiser(quant_mode, None, round_scale, 1.0)
         if quantiser.mode not in _VLLM_FORMATS:
             raise ValueError(f"vLLM's layout is for quant_mode 1 or 3; got {quant_mode!r}")
-        packed, width = inputs.as_array("packed", packed), _VLLM_HEAD_DIM // quantiser.per_byte
+        packed = inputs.as_array("packed", packed)
+        width = _VLLM_HEAD_DIM // quantiser.codes_per_byte
         if packed.dtype != np.uint8:
             raise TypeError(f"packed must be uint8; got {packed.dtype}")
         if packed.shape[2:] not in ((width + 4,), (1, width + 4)) or inputs.is_empty(*packed.shape):
@@ -220,14 +320,3 @@ jax.export.register_pytree_node_serialization(
     serialize_auxdata=_serialise_format,
     deserialize_auxdata=_deserialise_format,
 )
-
-
-@functools.partial(jax.jit, static_argnames="request")
-def _read(cache: IndexerCache, slots: jax.Array, *, request: Request) -> jax.Array:
-    def read(codes: jax.Array, scales: jax.Array, slots: jax.Array) -> jax.Array:
-        return compute(
-            READ, request, codes, scales, saturate_to_int32(slots), quantiser=cache._quantiser
-        )
-
-    spec = PartitionSpec(*meshes.spec_of(slots))
-    return meshes.with_auto_axes(read, spec, cache._codes, cache._scales, slots)

@@ -1,40 +1,59 @@
-"""Checks of the cache functions' arguments, all made before anything is written or donated."""
+"""Argument checks, and the rules of `infer_shapes`.
+
+Every check runs before anything is written or donated. Those that take a `Shape` also accept
+unknown extents, and serve both the public functions and the rules.
+"""
 
 import functools
 import math
 import numbers
-from typing import Any
+from typing import Protocol, cast, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ascend_ops.core import inputs
-from jax_ascend_ops.core.types import Array
-from jax_ascend_ops.indexer.quantiser import MX_FP4, MX_FP8, MX_GROUP, ROW_SCALED, STATIC, Quantiser
+from jax_ascend_ops.core import inputs, shapes
+from jax_ascend_ops.core.shapes import ANY_RANK, UNKNOWN
+from jax_ascend_ops.core.types import Array, Extent, Shape
+from jax_ascend_ops.indexer.formats import FP8_DTYPES, ElementFormat
+from jax_ascend_ops.indexer.quantiser import (
+    MX_FP4,
+    MX_FP8,
+    MX_GROUP,
+    ROW_SCALED,
+    STATIC,
+    Mode,
+    Quantiser,
+)
 
-MAX_HEAD_DIM = 8192
+_MAX_HEAD_DIM = 8192
 _MAX_SLOTS = 2**31 - 2
 _MODE_NAMES = ("mxfp8", "fp8", "hifloat8", "mxfp4", "hifloat4")
-_FORMATS_OF_MODE = {  # the default first
+_FORMATS_OF_MODE: dict[Mode, tuple[ElementFormat, ...]] = {  # The first of each is the default.
     MX_FP8: ("e4m3", "e5m2"),
     ROW_SCALED: ("e4m3", "e5m2", "hifloat8"),
     STATIC: ("hifloat8",),
     MX_FP4: ("e2m1", "e1m2"),
 }
-FP8_DTYPES = {"e4m3": np.dtype(jnp.float8_e4m3fn), "e5m2": np.dtype(jnp.float8_e5m2)}
+_KEY_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16)))
 _E8M0_DTYPES = np.dtype(np.uint8), np.dtype(jnp.float8_e8m0fnu)
 _FORMAT_OF_DTYPE = {
     **{dtype: name for name, dtype in FP8_DTYPES.items()},
     np.dtype(jnp.float4_e2m1fn): "e2m1",
 }
 
-_quantiser = functools.lru_cache(Quantiser)  # so that jit finds the very same one again
+# jit compares static arguments fastest when they are the same object as last time.
+_cached_quantiser = functools.lru_cache(Quantiser)
 
 
 def check_quantiser(
-    quant_mode: Any, element_format: Any, round_scale: Any, x_scale: Any, cache_dtype: Any = None
+    quant_mode: object,
+    element_format: object,
+    round_scale: object,
+    x_scale: object,
+    cache_dtype: np.dtype | None = None,
 ) -> Quantiser:
-    """The attributes as a record. Those that the mode does not use are ignored."""
+    """Checks the attributes that define a cache's format. Those that the mode ignores are reset."""
     mode = _check_mode(quant_mode)
     allowed = _FORMATS_OF_MODE[mode]
     if cache_dtype is not None:
@@ -47,12 +66,12 @@ def check_quantiser(
             f"got {element_format!r}"
         )
     rounds = mode != ROW_SCALED or inputs.as_flag("round_scale", round_scale)
-    return _quantiser(
+    return _cached_quantiser(
         mode, element_format, rounds, _check_x_scale(x_scale) if mode == STATIC else 1.0
     )
 
 
-def _check_mode(quant_mode: Any) -> int:
+def _check_mode(quant_mode: object) -> Mode:
     if isinstance(quant_mode, str):
         name = quant_mode.strip().lower()
         mode = _MODE_NAMES.index(name) if name in _MODE_NAMES else -1
@@ -60,18 +79,19 @@ def _check_mode(quant_mode: Any) -> int:
         mode = inputs.as_integer("quant_mode", quant_mode)
     if mode == 4:
         raise ValueError(
-            "quant_mode 4 (hifloat4) is not supported: it rests on an Ascend chip's reciprocal, "
-            "so its bits cannot be reproduced"
+            "quant_mode 4 (hifloat4) is not supported: it depends on an Ascend chip's approximate "
+            "reciprocal, so its bits cannot be reproduced"
         )
     if mode not in _FORMATS_OF_MODE:
         raise ValueError(
             f"quant_mode must be 0 to 3 or one of {', '.join(_MODE_NAMES[:4])}; got {quant_mode!r}"
         )
-    return mode
+    return cast(Mode, mode)
 
 
-def _format_of_cache(mode: int, element_format: Any, dtype: np.dtype) -> Any:
-    if dtype == np.uint8 or (mode == STATIC and dtype in FP8_DTYPES.values()):  # mere bytes
+def _format_of_cache(mode: Mode, element_format: object, dtype: np.dtype) -> object:
+    """The format that a typed cache implies, or `element_format` for one that only holds bytes."""
+    if dtype == np.uint8 or (mode == STATIC and dtype in FP8_DTYPES.values()):
         if mode == ROW_SCALED and element_format is None:
             raise ValueError(
                 "a uint8 cache in quant_mode 1 needs element_format: 'e4m3', 'e5m2' or 'hifloat8'"
@@ -87,39 +107,50 @@ def _format_of_cache(mode: int, element_format: Any, dtype: np.dtype) -> Any:
     return implied
 
 
-def _check_x_scale(x_scale: Any) -> float:
-    if not isinstance(x_scale, numbers.Real) and (inputs.is_traced(x_scale) or np.shape(x_scale)):
+def _check_x_scale(x_scale: object) -> float:
+    scalar = cast(float, x_scale)
+    if not isinstance(x_scale, numbers.Real) and (inputs.is_traced(x_scale) or np.shape(scalar)):
         raise TypeError(f"x_scale must be a number that is known at trace time; got {x_scale!r}")
     limits = np.finfo(np.float32)
-    if not float(limits.tiny) <= abs(float(x_scale)) <= float(limits.max):
+    if not float(limits.tiny) <= abs(float(scalar)) <= float(limits.max):
         raise ValueError(f"x_scale must be a finite, normal, non-zero float32; got {x_scale}")
-    return float(np.float32(x_scale))
+    return float(np.float32(scalar))
 
 
-def check_head_dim(name: str, head_dim: Any) -> None:
-    if not inputs.is_static(head_dim) or head_dim % MX_GROUP or not 0 < head_dim <= MAX_HEAD_DIM:
+def check_positive(name: str, value: object) -> int:
+    if (number := inputs.as_integer(name, value)) < 1:
+        raise ValueError(f"{name} must be at least 1; got {number}")
+    return number
+
+
+def check_head_dim(name: str, head_dim: Extent) -> None:
+    if not inputs.is_static(head_dim) or head_dim % MX_GROUP or not 0 < head_dim <= _MAX_HEAD_DIM:
         raise ValueError(f"{name} must be a multiple of 32, from 32 to 8192; got {head_dim}")
 
 
-def check_slot_count(count: Any) -> None:
+def check_slot_count(count: Extent) -> None:
     if inputs.is_static(count) and count > _MAX_SLOTS:
         raise ValueError(f"a cache must have fewer than 2^31 - 1 slots; got {count}")
 
 
-def row_elements(cache: Array, quantiser: Quantiser) -> Any:
-    """How many elements a row of upstream's cache holds."""
-    return cache.shape[-1] * (quantiser.per_byte if cache.dtype == np.uint8 else 1)
+def _check_cann_shape(name: str, shape: Shape) -> Shape:
+    if shape != ANY_RANK and (len(shape) != 4 or shape[2] not in (1, UNKNOWN)):
+        raise ValueError(f"{name} must have shape [blocks, size, 1, width]; got {shape}")
+    return shapes.with_rank(name, shape, 4)
 
 
-def check_arrays(cache: Array, scales: Array, quantiser: Quantiser, head_dim: int | None) -> int:
-    """Checks upstream's two arrays. Returns `head_dim`, which is the rows' width if not given."""
-    for name, array in (("cache", cache), ("cache_scale", scales)):
-        if array.ndim != 4 or array.shape[2] != 1:
-            raise ValueError(f"{name} must have shape [blocks, size, 1, width]; got {array.shape}")
-    if cache.shape[:2] != scales.shape[:2]:
-        raise ValueError(
-            f"cache and cache_scale must have the same blocks; got {cache.shape} and {scales.shape}"
-        )
+def _check_cache_shapes(cache: Shape, scales: Shape) -> None:
+    cache, scales = _check_cann_shape("cache", cache), _check_cann_shape("cache_scale", scales)
+    if cache[:2] != scales[:2]:
+        shapes.common_extent("the block counts of cache and cache_scale", cache[0], scales[0])
+        shapes.common_extent("the block sizes of cache and cache_scale", cache[1], scales[1])
+
+
+def check_cann_arrays(
+    cache: Array, scales: Array, quantiser: Quantiser, head_dim: int | None
+) -> int:
+    """Checks CANN's two arrays. Returns `head_dim`, which defaults to the width of a row."""
+    _check_cache_shapes(cache.shape, scales.shape)
     check_slot_count(math.prod(cache.shape[:2]))
     wanted = _E8M0_DTYPES if quantiser.group else (np.dtype(np.float32),)
     if scales.dtype not in wanted and inputs.device_dtype(scales) not in wanted:
@@ -127,37 +158,41 @@ def check_arrays(cache: Array, scales: Array, quantiser: Quantiser, head_dim: in
             f"cache_scale must be {' or '.join(map(str, wanted))} in quant_mode {quantiser.mode}; "
             f"got {scales.dtype}"
         )
-    width = row_elements(cache, quantiser)
+    width = cache.shape[-1] * (quantiser.codes_per_byte if cache.dtype == np.uint8 else 1)
     if head_dim is None:
         check_head_dim("the cache's width", head_dim := width)
-    if width < head_dim or width % quantiser.per_byte:
-        even = ", an even number of" if quantiser.per_byte == 2 else ""
-        raise ValueError(f"cache rows must hold at least {head_dim}{even} elements; got {width}")
+    if width < head_dim:
+        raise ValueError(f"cache rows must hold at least {head_dim} elements; got {width}")
+    if width % quantiser.codes_per_byte:
+        raise ValueError(f"cache rows must hold an even number of 4-bit elements; got {width}")
     if scales.shape[3] < (columns := quantiser.scale_columns(head_dim)):
         raise ValueError(f"cache_scale must have at least {columns} columns; got {scales.shape[3]}")
     return head_dim
 
 
-def check_keys(x: Any) -> Array:
-    x = inputs.as_array("x", x)
-    if inputs.device_dtype(x) not in inputs.FLOAT_DTYPES[:3]:
-        raise TypeError(f"x must be float16, bfloat16 or float32; got {x.dtype}")
-    if x.ndim < 2:
-        raise ValueError(f"x must have shape [..., tokens, d]; got {x.shape}")
-    check_head_dim("the last extent of x", x.shape[-1])
-    return x
+def _check_key_shape(x: Shape) -> None:
+    if shapes.check_rank("x", x, at_least=2) != ANY_RANK and x[-1] != UNKNOWN:
+        check_head_dim("the last extent of x", x[-1])
 
 
-def check_slots(name: str, slots: Any, count: Any, *, distinct: bool) -> Array:
+def check_keys(x: object) -> Array:
+    keys = inputs.as_array("x", x)
+    if inputs.device_dtype(keys) not in _KEY_DTYPES:
+        raise TypeError(f"x must be float16, bfloat16 or float32; got {keys.dtype}")
+    _check_key_shape(keys.shape)
+    return keys
+
+
+def check_slots(name: str, value: object, slot_count: Extent, *, distinct: bool) -> Array:
     """Raises if the slots are concrete and one is past the end or, if `distinct`, given twice."""
-    slots = inputs.as_integer_array(name, slots)
+    slots = inputs.as_integer_array(name, value)
     values = inputs.concrete_values(slots)
     if values is None or values.size == 0:
         return slots
     ordered = values.flatten()
     ordered.sort()
-    if (last := ordered.item(-1)) >= (count if inputs.is_static(count) else _MAX_SLOTS):
-        raise ValueError(f"{name} holds slot {last}, past the end of a cache of {count} slots")
+    if (last := ordered.item(-1)) >= (slot_count if inputs.is_static(slot_count) else _MAX_SLOTS):
+        raise ValueError(f"{name} holds slot {last}, past the end of a cache of {slot_count} slots")
     if distinct and np.count_nonzero(repeats := ordered[1:] == ordered[:-1]):
         twice = ordered[1:][repeats & (ordered[1:] >= 0)]
         if twice.size:
@@ -165,14 +200,126 @@ def check_slots(name: str, slots: Any, count: Any, *, distinct: bool) -> Array:
     return inputs.clip_before_narrowing(slots)
 
 
-def check_slot_mapping(slot_mapping: Any, x: Array, count: Any) -> Array:
+def _check_slot_mapping_shape(slots: Shape, x: Shape) -> None:
+    if slots == x[:-1] or ANY_RANK in (slots, x):
+        return
+    pairs = zip(slots, x, strict=False)
+    if len(slots) != len(x) - 1 or any(a != b and UNKNOWN not in (a, b) for a, b in pairs):
+        raise ValueError(f"slot_mapping must have shape {x[:-1]}, to match x; got {slots}")
+
+
+def check_slot_mapping(slot_mapping: object, x: Array, slot_count: Extent) -> Array:
     slots = inputs.as_integer_array("slot_mapping", slot_mapping)
-    if slots.shape != x.shape[:-1]:
-        raise ValueError(f"slot_mapping must have shape {x.shape[:-1]}, as x; got {slots.shape}")
-    return check_slots("slot_mapping", slots, count, distinct=True)
+    _check_slot_mapping_shape(slots.shape, x.shape)
+    return check_slots("slot_mapping", slots, slot_count, distinct=True)
 
 
-def check_top_k(top_k: Any) -> int:
-    if (top_k := inputs.as_integer("top_k", top_k)) < 1:
-        raise ValueError(f"top_k must be at least 1; got {top_k}")
-    return top_k
+def as_any_float_array(name: str, value: object) -> Array:
+    """`value` as an array of any float dtype, including those of 8 bits or fewer."""
+    array = inputs.as_array(name, value)
+    if array.dtype.kind != "f" and not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{name} must have a float dtype; got {array.dtype}")
+    return array
+
+
+def check_score_shapes(
+    head_dim: Extent, q: Shape, weights: Shape, block_table: Shape, lengths: Shape
+) -> Shape:
+    """Returns (B, Sq, blocks), each from whichever shape knows it."""
+    q, weights = shapes.with_rank("q", q, 4), shapes.with_rank("weights", weights, 3)
+    table = shapes.with_rank("block_table", block_table, 2)
+    lengths = shapes.with_rank("lengths", lengths, 1)
+    batches = q[0], weights[0], table[0], lengths[0]
+    batch = shapes.common_extent("the batch sizes of q, weights, block_table and lengths", *batches)
+    queries = shapes.common_extent("the numbers of queries in q and weights", q[1], weights[1])
+    shapes.common_extent("the numbers of heads in q and weights", q[2], weights[2])
+    shapes.common_extent("the last extent of q and the cache's head_dim", q[3], head_dim)
+    return batch, queries, table[1]
+
+
+def check_residual(residual: object, batch: Extent, compress_ratio: int) -> Array | None:
+    if residual is None:
+        return None
+    array = inputs.as_integer_array("residual", residual)
+    if array.ndim and array.shape != (batch,):
+        raise ValueError(f"residual must be a scalar or have shape ({batch},); got {array.shape}")
+    _check_range("residual", inputs.concrete_values(array), compress_ratio)
+    return array
+
+
+def check_sequences(
+    block_table: Array, lengths: Array, num_blocks: Extent, block_size: int
+) -> None:
+    """Checks concrete lengths, and those entries of a concrete table that the lengths reach."""
+    known_lengths, table = inputs.concrete_values(lengths), inputs.concrete_values(block_table)
+    _check_range("lengths", known_lengths, block_table.shape[1] * block_size + 1)
+    if known_lengths is not None and table is not None and _any_out_of_range(table, num_blocks):
+        in_use = np.arange(table.shape[1]) * block_size < known_lengths[:, None]
+        _check_range("block_table's entries in use", table[in_use], num_blocks)
+
+
+def _any_out_of_range(values: np.ndarray, stop: Extent) -> bool:
+    return inputs.is_static(stop) and not inputs.all_in_range(values, stop)
+
+
+def _check_range(name: str, values: np.ndarray | None, stop: Extent) -> None:
+    if values is not None and _any_out_of_range(values, stop):
+        outside = values[(values < 0) | (values >= stop)]
+        raise ValueError(f"{name} must be in [0, {stop}); got {outside[0]}")
+
+
+def _as_shapes(**arguments: object) -> list[Shape]:
+    return [shapes.as_shape(name, value) for name, value in arguments.items()]
+
+
+def write_shape_rule(
+    cache: object,
+    cache_scale: object,
+    x: object = ANY_RANK,
+    slot_mapping: object = ANY_RANK,
+    **_: object,
+) -> dict[str, Shape]:
+    codes, scales, keys, slots = _as_shapes(
+        cache=cache, cache_scale=cache_scale, x=x, slot_mapping=slot_mapping
+    )
+    _check_cache_shapes(codes, scales)
+    _check_key_shape(keys)
+    _check_slot_mapping_shape(slots, keys)
+    return {"cache": codes, "cache_scale": scales}
+
+
+@runtime_checkable
+class _PagedCache(Protocol):
+    """What the rules need of an `IndexerCache`, whose module imports this one."""
+
+    block_size: int
+    head_dim: int
+
+
+def scores_shape_rule(
+    q: object,
+    cache: object,
+    block_table: object,
+    weights: object = ANY_RANK,
+    lengths: object = ANY_RANK,
+    **_: object,
+) -> dict[str, Shape]:
+    if isinstance(cache, _PagedCache):
+        block_size, head_dim = cache.block_size, cache.head_dim
+    else:  # The rows of CANN's array may be wider than the keys, or hold two codes in a byte.
+        block_size = _check_cann_shape("cache", shapes.as_shape("cache", cache))[1]
+        head_dim = UNKNOWN
+    given = _as_shapes(q=q, weights=weights, block_table=block_table, lengths=lengths)
+    batch, queries, blocks = check_score_shapes(head_dim, *given)
+    return {"y": (batch, queries, shapes.product(blocks, block_size))}
+
+
+def top_k_shape_rule(
+    q: object,
+    top_k: object,
+    cache: object = ANY_RANK,
+    block_table: object = ANY_RANK,
+    **others: object,
+) -> dict[str, Shape]:
+    batch, queries, _ = scores_shape_rule(q, cache, block_table, **others)["y"]
+    return {"y": (batch, queries, check_positive("top_k", top_k))}

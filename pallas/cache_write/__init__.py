@@ -1,1 +1,1 @@
-"""Quantises keys into the slots of a cache."""
+"""Kernels that quantise keys and store each in its slot of a cache, in place."""

@@ -1,109 +1,117 @@
-"""The tiling of the cache write's CPU kernel."""
+"""Tilings of the cache write's kernels."""
 
 import dataclasses
 import math
-
-import numpy as np
+from typing import NamedTuple
 
 from jax_ascend_ops.pallas.backends.cpu.tiling import CpuTiling, threads_for
 from jax_ascend_ops.pallas.backends.tpu.tiling import TPU_LANES
 from jax_ascend_ops.pallas.tiling import Declined, Tiling, ceil_div, require_elements
 
-GPU_TOKENS = 32  # eight for each warp, with four threads across each row
+CPU_SWEEP = ({"batch": 4}, {"batch": 16}, {"tokens_per_block": 1024})
 GPU_SWEEP = ({"rows_in_flight": 2}, {"rows_in_flight": 4}, {"rows_in_flight": 16})
 TPU_SWEEP = ({"tokens_per_block": 32}, {"tokens_per_block": 128})
 
-CPU_SWEEP = ({"batch": 4}, {"batch": 16}, {"tokens_per_block": 1024})
+# Encoding an element takes about thirty operations, or as long as streaming this many bytes.
+_CPU_BYTES_PER_ELEMENT = 8
+_CPU_BLOCK_ELEMENTS = 2**15
+_GPU_BLOCK_TOKENS = 32  # Eight for each warp, with four threads on each key.
 
-_ELEMENT_COST = 8  # in bytes streamed: the encoders do some thirty operations for each element
-_BLOCK_ELEMENTS = 2**15
+
+class WriteExtents(NamedTuple):
+    """The sizes of one call.
+
+    Attributes:
+        cache_shape: [slots, bytes], or CANN's [blocks, size, 1, bytes].
+        width: The number of elements in each key.
+        codes_per_byte: 1 for 8-bit codes, and 2 for 4-bit ones.
+    """
+
+    cache_shape: tuple[int, ...]
+    tokens: int
+    width: int
+    codes_per_byte: int
+
+    @property
+    def slots(self) -> int:
+        return math.prod(self.cache_shape[:-1])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class CpuWriteTiling(CpuTiling):
-    """Blocks of consecutive tokens.
+    """Threads take blocks of consecutive tokens, and work through each block in batches.
 
     Attributes:
-        batch: Tokens whose scales are worked out together, in vectors. Their slots are prefetched
-            while their peaks are found.
+        batch: How many tokens have their scales computed together, in vectors. Their slots are
+            prefetched while their amax is found.
     """
 
     tokens_per_block: int
     batch: int
 
 
-def cpu_write(
-    slots: int,
-    x_shape: tuple[int, ...],
-    *,
-    tokens_per_block: int | None = None,
-    batch: int = 8,
-    threads: int | None = None,
-) -> CpuWriteTiling:
-    tokens, width = x_shape
-    require_elements(slots, "slots")
-    require_elements(tokens, "tokens")
-    return CpuWriteTiling(
-        threads=threads or threads_for(tokens * width * _ELEMENT_COST),
-        tokens_per_block=tokens_per_block or max(_BLOCK_ELEMENTS // width, batch),
-        batch=batch,
-    )
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class CacheTiling(Tiling):
-    """Blocks of consecutive tokens, each quantised together and then copied out to their slots."""
+class WriteTiling(Tiling):
+    """Blocks of consecutive tokens. Each is quantised on chip, and then copied to its slots."""
 
     tokens_per_block: int
     blocks: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class GpuCacheTiling(CacheTiling):
-    """`rows_in_flight` rows and their slots are read back before the first of them is stored."""
+class GpuWriteTiling(WriteTiling):
+    """The GPU's `WriteTiling`.
+
+    Attributes:
+        rows_in_flight: How many quantised rows and slots are loaded before the first is stored.
+    """
 
     rows_in_flight: int
 
 
-def _check(cache_shape: tuple[int, ...], x_shape: tuple[int, ...], widest: int) -> None:
-    require_elements(math.prod(cache_shape[:-1]), "slots")
-    require_elements(math.prod(x_shape), "key elements")
-    if x_shape[1] > widest:
-        raise Declined(f"it holds keys of up to {widest} elements on chip; these have {x_shape[1]}")
-
-
-def gpu_cache(
-    cache_shape: tuple[int, ...],
-    x_shape: tuple[int, ...],
-    dtype: np.dtype,
-    per_byte: int,
+def cpu_tiling(
+    extents: WriteExtents,
     *,
-    rows_in_flight: int | None = None,
-) -> GpuCacheTiling:
-    _check(cache_shape, x_shape, widest=256)
-    if x_shape[1] // per_byte % 32:
-        raise Declined(f"a warp stores 32 bytes, and a key has {x_shape[1] // per_byte}")
-    return GpuCacheTiling(
-        tokens_per_block=GPU_TOKENS,
-        blocks=ceil_div(x_shape[0], GPU_TOKENS),
-        rows_in_flight=rows_in_flight or (8 if x_shape[0] >= 2 * GPU_TOKENS else 1),
+    tokens_per_block: int | None = None,
+    batch: int = 8,
+    threads: int | None = None,
+) -> CpuWriteTiling:
+    require_elements(extents.slots, "slots")
+    require_elements(extents.tokens, "tokens")
+    return CpuWriteTiling(
+        threads=threads or threads_for(extents.tokens * extents.width * _CPU_BYTES_PER_ELEMENT),
+        tokens_per_block=tokens_per_block or max(_CPU_BLOCK_ELEMENTS // extents.width, batch),
+        batch=batch,
     )
 
 
-def tpu_cache(
-    cache_shape: tuple[int, ...],
-    x_shape: tuple[int, ...],
-    dtype: np.dtype,
-    per_byte: int,
-    *,
-    tokens_per_block: int = 64,
-) -> CacheTiling:
-    _check(cache_shape, x_shape, widest=512)
+def _require_supported(extents: WriteExtents, max_width: int) -> None:
+    require_elements(extents.slots, "slots")
+    require_elements(extents.tokens * extents.width, "key elements")
+    if extents.width > max_width:
+        raise Declined(
+            f"a key must have at most {max_width} elements, to fit on chip; got {extents.width}"
+        )
+
+
+def gpu_tiling(extents: WriteExtents, *, rows_in_flight: int | None = None) -> GpuWriteTiling:
+    _require_supported(extents, max_width=256)
+    if (key_bytes := extents.width // extents.codes_per_byte) % 32:  # A warp stores 32 at a time.
+        raise Declined(f"the packed key must be a multiple of 32 bytes; got {key_bytes}")
+    return GpuWriteTiling(
+        tokens_per_block=_GPU_BLOCK_TOKENS,
+        blocks=ceil_div(extents.tokens, _GPU_BLOCK_TOKENS),
+        rows_in_flight=rows_in_flight or (8 if extents.tokens >= 2 * _GPU_BLOCK_TOKENS else 1),
+    )
+
+
+def tpu_tiling(extents: WriteExtents, *, tokens_per_block: int = 64) -> WriteTiling:
+    _require_supported(extents, max_width=512)
     copies = None
-    if len(cache_shape) != 2:
-        copies = "XLA copies a 4-D cache into the kernel's layout and back; use an IndexerCache"
-    elif cache_shape[0] % TPU_LANES:
-        copies = "XLA copies the cache, as its slots are no multiple of 128"
-    per_block = min(tokens_per_block, 16 * ceil_div(x_shape[0], 16))
-    blocks = ceil_div(x_shape[0], per_block)
-    return CacheTiling(tokens_per_block=per_block, blocks=blocks, copies=copies)
+    if len(extents.cache_shape) != 2:
+        copies = "XLA would copy a 4-D cache into the kernel's layout and back; use an IndexerCache"
+    elif extents.slots % TPU_LANES:
+        copies = f"XLA would copy the cache to pad its {extents.slots} slots to a multiple of 128"
+    per_block = min(tokens_per_block, 16 * ceil_div(extents.tokens, 16))
+    blocks = ceil_div(extents.tokens, per_block)
+    return WriteTiling(tokens_per_block=per_block, blocks=blocks, copies=copies)

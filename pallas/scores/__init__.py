@@ -1,1 +1,1 @@
-"""Scores queries against the keys of a paged, quantised cache."""
+"""Kernels that score queries against the keys of a paged, quantised cache."""

@@ -7,20 +7,22 @@ from typing import NamedTuple
 from jax_ascend_ops.pallas.backends.tpu.tiling import TPU_LANES
 from jax_ascend_ops.pallas.tiling import Declined, Tiling, ceil_div, require_elements, round_up
 
-GPU_KEYS = 64  # the rows of one wgmma
-_GPU_SHARED_BYTES = 110 * 1024  # so that two blocks fit on a multiprocessor
-_TPU_MOST_PAGES = 2**17  # whose numbers must fit in scalar memory
+GPU_TILE_KEYS = 64  # The rows of one wgmma.
+_GPU_SHARED_BYTES = 110 * 1024  # Two blocks of this size fit on a multiprocessor.
+_TPU_MAX_PAGES = 2**17  # The page numbers must fit in scalar memory.
 
 GPU_SWEEP = ({"keys": 128}, {"keys": 256}, {"keys": 512})
 TPU_SWEEP = ({"keys": 256}, {"keys": 1024})
 
 
-class Scoring(NamedTuple):
-    """The extents of one call.
+class ScoreExtents(NamedTuple):
+    """The sizes of one call.
 
     Attributes:
-        keys: The most that a sequence has.
-        groups: Parts of a key that each have a factor.
+        width: The number of elements in a key.
+        keys: How many keys the block table can address for each sequence.
+        block_size: The number of slots in a block of the cache.
+        groups: How many scales each key has.
         pieces: How many bfloat16 numbers it takes to hold an element of a query exactly.
     """
 
@@ -36,13 +38,13 @@ class Scoring(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class ScoreTiling(Tiling):
-    """One block for each sequence, tile of queries and span of keys.
+    """The grid has a block for each sequence, tile of queries and span of keys.
 
     Attributes:
-        page: Consecutive slots in one copy from the cache.
-        keys: Keys of one block.
-        queries: Queries of one block.
-        heads: Heads of a query, with those of weight 0 that fill it up.
+        page: How many consecutive slots one copy fetches from the cache.
+        keys: The number of keys in a span.
+        queries: The number of queries in a tile.
+        heads: The number of heads, after padding with heads of weight 0.
     """
 
     page: int
@@ -51,41 +53,53 @@ class ScoreTiling(Tiling):
     heads: int
 
 
-def _check(work: Scoring, block_multiple: int) -> None:
-    require_elements(work.batch * work.queries * work.keys, "scores")
-    require_elements(work.heads, "heads")
-    if work.block_size % block_multiple:
+def _require_supported(extents: ScoreExtents, block_multiple: int) -> None:
+    require_elements(extents.batch * extents.queries * extents.keys, "scores")
+    require_elements(extents.heads, "heads")
+    if extents.block_size % block_multiple:
         raise Declined(
             f"the cache's block size must be a multiple of {block_multiple}; "
-            f"it is {work.block_size}"
+            f"got {extents.block_size}"
         )
 
 
-def gpu_scores(work: Scoring, *, keys: int = 512) -> ScoreTiling:
-    """A block holds one query and all of its keys in shared memory."""
-    _check(work, block_multiple=8)
-    if work.width not in (64, 128, 256):
-        raise Declined(f"keys must have 64, 128 or 256 elements; these have {work.width}")
-    if work.groups > 4:
-        raise Declined(f"its registers hold 4 scales for each key; these have {work.groups}")
-    heads = round_up(work.heads, 8)
-    room = _GPU_SHARED_BYTES - 2 * work.pieces * heads * work.width
-    while keys and keys * work.width > room:
+def gpu_tiling(extents: ScoreExtents, *, keys: int = 512) -> ScoreTiling:
+    """A block holds one query and its whole span of keys in shared memory."""
+    _require_supported(extents, block_multiple=8)
+    if extents.width not in (64, 128, 256):
+        raise Declined(f"a key must have 64, 128 or 256 elements; got {extents.width}")
+    if extents.groups > 4:
+        raise Declined(
+            f"a key must have at most 4 scales, to fit in registers; got {extents.groups}"
+        )
+    if extents.heads > 64:
+        raise Declined(f"a query must have at most 64 heads, to fit on chip; got {extents.heads}")
+    heads = round_up(extents.heads, 8)
+    query_bytes = 2 * extents.pieces * heads * extents.width
+    while keys and query_bytes + keys * extents.width > _GPU_SHARED_BYTES:
         keys //= 2
-    keys = min(keys, round_up(work.keys, GPU_KEYS))
-    if heads > 64 or keys < GPU_KEYS:
-        raise Declined(f"a query of {work.heads} x {work.width} does not fit on chip")
-    return ScoreTiling(page=math.gcd(work.block_size, GPU_KEYS), keys=keys, queries=1, heads=heads)
+    keys = min(keys, round_up(extents.keys, GPU_TILE_KEYS))
+    if keys < GPU_TILE_KEYS:
+        raise Declined(
+            f"a query and {GPU_TILE_KEYS} keys must fit in {_GPU_SHARED_BYTES} bytes of shared "
+            f"memory; got a query of {extents.heads} x {extents.width}, in {query_bytes} bytes"
+        )
+    page = math.gcd(extents.block_size, GPU_TILE_KEYS)
+    return ScoreTiling(page=page, keys=keys, queries=1, heads=heads)
 
 
-def tpu_scores(work: Scoring, *, keys: int = 512) -> ScoreTiling:
-    _check(work, block_multiple=32)
-    if work.width not in (128, 256):
-        raise Declined(f"keys must have 128 or 256 elements; these have {work.width}")
-    if work.heads > 128:
-        raise Declined(f"a query of {work.heads} heads does not fit in VMEM")
-    page, keys = math.gcd(work.block_size, TPU_LANES), min(keys, round_up(work.keys, TPU_LANES))
-    if work.batch * ceil_div(work.keys, keys) * (keys // page) > _TPU_MOST_PAGES:
-        raise Declined("the block table does not fit in scalar memory")
-    heads = round_up(work.heads, 16)
-    return ScoreTiling(page=page, keys=keys, queries=min(work.queries, 8), heads=heads)
+def tpu_tiling(extents: ScoreExtents, *, keys: int = 512) -> ScoreTiling:
+    _require_supported(extents, block_multiple=32)
+    if extents.width not in (128, 256):
+        raise Declined(f"a key must have 128 or 256 elements; got {extents.width}")
+    if extents.heads > 128:
+        raise Declined(f"a query must have at most 128 heads, to fit on chip; got {extents.heads}")
+    page = math.gcd(extents.block_size, TPU_LANES)
+    keys = min(keys, round_up(extents.keys, TPU_LANES))
+    if (pages := extents.batch * ceil_div(extents.keys, keys) * (keys // page)) > _TPU_MAX_PAGES:
+        raise Declined(
+            f"the block table must span at most {_TPU_MAX_PAGES} pages of {page} keys, to fit in "
+            f"scalar memory; got {pages}"
+        )
+    heads = round_up(extents.heads, 16)
+    return ScoreTiling(page=page, keys=keys, queries=min(extents.queries, 8), heads=heads)

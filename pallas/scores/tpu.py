@@ -1,8 +1,11 @@
-"""Scores the keys of a paged cache, whose pages the pipeline fetches by their numbers."""
+"""The lightning indexer's scores on a TPU.
+
+The cache is passed once for each page of a span. Each of those inputs looks up its page in a
+prefetched table, so Pallas's pipeline gathers the pages.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,26 +21,34 @@ from jax_ascend_ops.pallas.scores.tiling import ScoreTiling
 def score_keys(
     decode: Callable[[jax.Array], jax.Array],
     tiling: ScoreTiling,
-    operands: ScoreOperands,
+    operands: ScoreOperands[jax.Array],
     *,
     interpret: bool,
 ) -> jax.Array:
-    """float32 [B, Sq, keys]. `decode` turns a tile of the cache into bfloat16."""
-    batch, groups, pieces, queries, heads, strip = operands.q.shape
+    """Returns float32 [B, Sq, keys]. `decode` converts a tile of codes to bfloat16, unscaled."""
+    batch, groups, pieces, queries, heads, group_width = operands.q.shape
     keys, rows = operands.factors.shape[-1], tiling.queries * heads
     pages_per_span, pages_per_sequence = tiling.keys // tiling.page, keys // tiling.page
 
-    def body(numbers: Any, longest: Any, q: Any, weights: Any, limits: Any, *refs: Any) -> None:
-        factors, *pages, scores = refs
+    def body(
+        page_table: jax.Ref,
+        max_limits: jax.Ref,
+        q: jax.Ref,
+        weights: jax.Ref,
+        limits: jax.Ref,
+        factors: jax.Ref,
+        *pages_and_scores: jax.Ref,
+    ) -> None:
+        *pages, scores = pages_and_scores
         start = pl.program_id(2) * tiling.keys
-        is_seen = start < longest[pl.program_id(0)]
+        is_visible = start < max_limits[pl.program_id(0)]
 
-        @pl.when(is_seen)
+        @pl.when(is_visible)
         def _() -> None:
             values = jnp.concatenate([decode(page[...]) for page in pages])
 
             def products(group: int) -> jax.Array:
-                part = values[:, group * strip : (group + 1) * strip]
+                part = values[:, group * group_width : (group + 1) * group_width]
                 sums = [
                     lax.dot_general(
                         q[group, piece],
@@ -46,7 +57,7 @@ def score_keys(
                         precision=lax.Precision.DEFAULT,
                         preferred_element_type=jnp.float32,
                     )
-                    for piece in reversed(range(pieces))  # the smallest first
+                    for piece in reversed(range(pieces))  # Adding the smallest first loses least.
                 ]
                 return functools.reduce(jnp.add, sums) * factors[group : group + 1]
 
@@ -56,21 +67,27 @@ def score_keys(
             positions = start + lax.broadcasted_iota(jnp.int32, totals.shape, 1)
             scores[...] = jnp.where(positions < limits[...], totals, -np.inf)
 
-        @pl.when(~is_seen)
+        @pl.when(~is_visible)
         def _() -> None:
             scores[...] = jnp.full(scores.shape, -np.inf, jnp.float32)
 
-    def page_spec(k: int) -> Any:
-        def place(b: Any, i: Any, j: Any, pages: Any, _: Any) -> Any:
-            return pages[b * pages_per_sequence + j * pages_per_span + k], 0
+    def page_spec(k: int) -> object:
+        """The BlockSpec of page k of each span. The grid is (sequence b, query tile i, span j)."""
 
-        return pl.BlockSpec((tiling.page, groups * strip), place)
+        def index_map(
+            b: jax.Array, i: jax.Array, j: jax.Array, page_table: jax.Ref, _: jax.Ref
+        ) -> tuple[jax.Array, int]:
+            return page_table[b * pages_per_sequence + j * pages_per_span + k], 0
+
+        return pl.BlockSpec((tiling.page, groups * group_width), index_map)
 
     grid_spec = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=2,
         grid=(batch, queries // tiling.queries, keys // tiling.keys),
         in_specs=[
-            pl.BlockSpec((None, groups, pieces, rows, strip), lambda b, i, j, *_: (b, 0, 0, i, 0)),
+            pl.BlockSpec(
+                (None, groups, pieces, rows, group_width), lambda b, i, j, *_: (b, 0, 0, i, 0)
+            ),
             pl.BlockSpec((None, rows, 1), lambda b, i, j, *_: (b, i, 0)),
             pl.BlockSpec((None, tiling.queries, 1), lambda b, i, j, *_: (b, i, 0)),
             pl.BlockSpec((None, groups, tiling.keys), lambda b, i, j, *_: (b, 0, j)),
@@ -84,7 +101,7 @@ def score_keys(
     )(
         operands.pages.reshape(-1),
         operands.limits.max(1),
-        operands.q.reshape(batch, groups, pieces, -1, strip),
+        operands.q.reshape(batch, groups, pieces, -1, group_width),
         operands.weights.reshape(batch, -1, 1),
         operands.limits[:, :, None],
         operands.factors,

@@ -1,4 +1,4 @@
-"""The cache write's kernels through the real compiler. Nothing here runs."""
+"""Compiles the cache write's kernels with the real compilers, without running them."""
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ def test_cache_write_in_place_past_2_gib(target, mode, element_format, width, dt
     options = {"quant_mode": mode, "element_format": element_format, "round_scale": width > 64}
     cache = jax.eval_shape(lambda: jao.IndexerCache.empty(2**19 + 2, 64, width, **options))
     operands = cache, spec((tokens, width), dtype), spec((tokens,), jnp.int32)
-    registers = 128 if width <= 128 else 255  # a block holds its 32 keys whole
+    registers = 128 if width <= 128 else 255  # A block holds all of its 32 keys in registers.
     program, tiling = compile_kernel(
         target, jao.IndexerCache.write, *operands, donated=1, registers=registers
     )
@@ -36,8 +36,11 @@ def test_cache_write_in_place_past_2_gib(target, mode, element_format, width, dt
     assert program.aliased_bytes >= jax.tree.leaves(cache)[0].size > 2**31
 
 
-def test_cache_write_to_upstreams_arrays(target):
+def test_cache_write_to_canns_arrays(target):
     stored = spec((4096, 64, 1, 128), jnp.float8_e4m3fn), spec((4096, 64, 1, 1))
     tokens = spec((64, 128), jnp.bfloat16), spec((64,), jnp.int32)
     program, tiling = compile_kernel(target, jao.indexer_quant_cache, *stored, *tokens, donated=2)
-    assert program.temporary_bytes < MB if target.is_gpu else "4-D cache" in tiling.copies
+    if target.is_gpu:
+        assert program.temporary_bytes < MB
+    else:
+        assert "4-D cache" in tiling.copies

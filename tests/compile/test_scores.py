@@ -1,4 +1,4 @@
-"""The kernels of `indexer_scores` through the real compiler. Nothing here runs."""
+"""Compiles the kernels of `indexer_scores` with the real compilers, without running them."""
 
 import os
 
@@ -21,17 +21,19 @@ from tests.support import spec
     ],
     ids=["decode 16384", "prefill", "MXFP8", "HiFloat8"],
 )
-def test_scores_read_the_cache_where_it_lies(
+def test_the_kernel_reads_the_cache_without_copying_it(
     target, mode, element_format, block_size, q_shape, dtype
 ):
     batch, _, _, width = q_shape
     options = {"quant_mode": mode, "element_format": element_format}
     blocks = 2**32 // width // block_size
     cache = jax.eval_shape(lambda: jao.IndexerCache.empty(blocks, block_size, width, **options))
-    lists = spec((batch, 16384 // block_size), jnp.int32), spec((batch,), jnp.int32)
-    operands = spec(q_shape, dtype), spec(q_shape[:3]), cache, *lists
+    table_and_lengths = spec((batch, 16384 // block_size), jnp.int32), spec((batch,), jnp.int32)
+    operands = spec(q_shape, dtype), spec(q_shape[:3]), cache, *table_and_lengths
     if not target.is_gpu and not os.environ.get("JAO_COMPILE_UNTRIED"):
-        pytest.skip("this kernel has never met the TPU compiler; set JAO_COMPILE_UNTRIED=1 to try")
+        pytest.skip(
+            "this kernel has never been compiled for a TPU; set JAO_COMPILE_UNTRIED=1 to try"
+        )
     if target.is_gpu and target.name != "h100":
         with pytest.raises(jao.UnsupportedError, match="needs a Hopper GPU"):
             compile_kernel(target, jao.indexer_scores, *operands)
@@ -47,10 +49,12 @@ def test_scores_read_the_cache_where_it_lies(
         assert program.resident_blocks * tiling.keys * width >= 2**15  # bytes in flight
 
 
-def test_the_reader_copies_no_cache(target):
+def test_xla_does_not_copy_the_cache(target):
     cache = jax.eval_shape(lambda: jao.IndexerCache.empty(2**17, 64, 128))
     operands = spec((4, 1, 64, 128)), spec((4, 1, 64)), cache
-    lists = spec((4, 512), jnp.int32), spec((4,), jnp.int32)
+    table_and_lengths = spec((4, 512), jnp.int32), spec((4,), jnp.int32)
     if target.is_gpu:
         pytest.skip("XLA tunes a GPU's matrix products on the device itself")
-    assert target.compile(jao.indexer_scores, *operands, *lists).temporary_bytes < 256 * MB
+    assert (
+        target.compile(jao.indexer_scores, *operands, *table_and_lengths).temporary_bytes < 256 * MB
+    )

@@ -1,4 +1,4 @@
-"""The cache's formats and modes in NumPy, from tables and ml_dtypes, apart from the library."""
+"""The cache's formats, its modes and the scores in NumPy. It imports nothing from the library."""
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +9,7 @@ FP4 = {"e2m1": np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6]), "e1m2": np.arange(8) / 4}
 
 
 def _hifloat8(code):
+    """The value of a code from 0 to 127, read from its bit string."""
     bits = f"{code:07b}"
     for prefix, base, digits in (("11", 8, 3), ("10", 4, 2), ("01", 2, 1), ("001", 1, 0)):
         if bits.startswith(prefix):
@@ -23,7 +24,7 @@ HIFLOAT8 = np.array([np.inf if code == 0x6F else _hifloat8(code) for code in ran
 
 
 def values(element_format):
-    """What each code means."""
+    """The float32 value of each code."""
     if element_format in NATIVE:
         return np.arange(256, dtype=np.uint8).view(NATIVE[element_format]).astype(np.float32)
     if element_format in FP4:
@@ -37,8 +38,8 @@ def encode(element_format, x):
         return x.astype(NATIVE[element_format]).view(np.uint8)
     table = FP4.get(element_format, HIFLOAT8)
     order = np.argsort(table)[: np.isfinite(table).sum()]
-    middles, size = (table[order][1:] + table[order][:-1]) / 2, np.abs(x.astype(np.float64))
-    down, up = (order[np.searchsorted(middles, size, side)] for side in ("left", "right"))
+    midpoints, size = (table[order][1:] + table[order][:-1]) / 2, np.abs(x.astype(np.float64))
+    down, up = (order[np.searchsorted(midpoints, size, side)] for side in ("left", "right"))
     if element_format in FP4:
         return (np.where(down % 2, up, down) | np.signbit(x) << 3).astype(np.uint8)
     return np.where(np.isnan(x) | (up == 0), 0, up | np.signbit(x) << 7).astype(np.uint8)
@@ -51,35 +52,38 @@ def _ceil_exponent(s):
 
 @np.errstate(all="ignore")
 def quantise(x, mode, element_format, round_scale=True, x_scale=1.0):
-    """Cache bytes and scales for keys [T, d]. Mode 3 is not for float16 subnormals."""
+    """The bytes and the scales of keys [T, d]. Mode 2's scales are None.
+
+    It lacks CANN's treatment of float16 subnormals in mode 3, which the test vectors cover.
+    """
     x, one = x.astype(np.float32), np.float32(1)
     if mode == 2:
         return encode(element_format, x * np.float32(x_scale)), None
     if mode == 1:
-        peak = np.where(np.isfinite(x), np.abs(x), 0).max(1, keepdims=True)
-        scale = peak * np.float32(1 / LARGEST[element_format])
+        amax = np.where(np.isfinite(x), np.abs(x), 0).max(1, keepdims=True)
+        scale = amax * np.float32(1 / LARGEST[element_format])
         if round_scale:
             scale = np.ldexp(one, _ceil_exponent(scale) - 127)
-        product = x * np.where(peak == 0, one, one / scale)
+        product = x * np.where(amax == 0, one, one / scale)
         codes = encode(element_format, np.where(np.isfinite(product), product, x))
-        return codes, np.where(peak == 0, 0 * one, scale)
+        return codes, np.where(amax == 0, 0 * one, scale)
     groups = x.reshape(len(x), -1, 32)
-    peak = np.abs(groups).max(2, keepdims=True)
+    amax = np.abs(groups).max(2, keepdims=True)
     if mode == 0:
         inverse = np.float32(1 / LARGEST[element_format])
-        exponent = _ceil_exponent(np.maximum(peak, np.float32(1e-4)) * inverse)
-        product = np.where(np.isfinite(peak), np.ldexp(groups, 127 - exponent), np.nan)
+        exponent = _ceil_exponent(np.maximum(amax, np.float32(1e-4)) * inverse)
+        product = np.where(np.isfinite(amax), np.ldexp(groups, 127 - exponent), np.nan)
     else:
-        field = peak.view(np.int32) >> 23
+        field = amax.view(np.int32) >> 23
         exponent = np.maximum(field - 2 * (element_format == "e2m1"), 0)
-        product = np.where(np.isfinite(peak), np.ldexp(groups, 127 - exponent) * (field > 0), 0)
+        product = np.where(np.isfinite(amax), np.ldexp(groups, 127 - exponent) * (field > 0), 0)
     codes = encode(element_format, product).reshape(x.shape)
-    scales = np.where(np.isfinite(peak), exponent, 255)[..., 0].astype(np.uint8)
+    scales = np.where(np.isfinite(amax), exponent, 255)[..., 0].astype(np.uint8)
     return codes[:, ::2] | codes[:, 1::2] << 4 if mode == 3 else codes, scales
 
 
 def dequantise(codes, scales, mode, element_format, x_scale=1.0):
-    """float64 keys."""
+    """The float64 keys [T, d] that the results of `quantise` stand for."""
     if mode == 3:
         codes = np.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1)
     keys = values(element_format)[codes].astype(np.float64)
@@ -89,7 +93,20 @@ def dequantise(codes, scales, mode, element_format, x_scale=1.0):
 
 
 def with_one_nan(codes, element_format):
-    """Any NaN code will do where the operator writes one."""
+    """Replaces every NaN code by 0x7F, because CANN does not specify which one is written."""
     if element_format not in NATIVE:
         return np.asarray(codes)
     return np.where(np.isnan(values(element_format))[np.asarray(codes)], np.uint8(0x7F), codes)
+
+
+def scores(q, weights, keys, block_size, table, lengths, causal=True, compress_ratio=1, residual=0):
+    """float64 [B, Sq, keys], from the dequantised cache. A block outside it gives NaN."""
+    queries, residual = q.shape[1], np.broadcast_to(residual, len(q))
+    result = np.full((*q.shape[:2], table.shape[1] * block_size), -np.inf)
+    for b, i, j in np.ndindex(result.shape):
+        tokens = lengths[b] * compress_ratio + residual[b] - queries + i + 1
+        if j < (tokens // compress_ratio if causal else lengths[b]):
+            slot = int(table[b, j // block_size]) * block_size + j % block_size
+            key = keys[slot] if 0 <= slot < len(keys) else np.full(keys.shape[1], np.nan)
+            result[b, i, j] = weights[b, i] @ np.maximum(q[b, i].astype(np.float64) @ key, 0)
+    return result

@@ -1,4 +1,4 @@
-"""The cache write's CPU kernel across its tilings."""
+"""The cache write's CPU kernel at the boundaries of its tiling, and on typed caches."""
 
 import functools
 
@@ -8,9 +8,16 @@ import numpy as np
 import pytest
 
 import jax_ascend_ops as jao
-from tests.indexer import oracle as cache_oracle
-from tests.indexer import test_write as test_cache_write
-from tests.support import assert_matches, cpu_kernels, tiled
+from tests.indexer import oracle
+from tests.indexer.support import (
+    assert_writes_like_oracle,
+    keys_of_every_magnitude,
+)
+from tests.support import (
+    assert_matches,
+    cpu_kernels,
+    tiled,
+)
 
 pytestmark = cpu_kernels
 
@@ -21,12 +28,12 @@ F32, F16, BF16 = map(np.dtype, (np.float32, np.float16, jnp.bfloat16))
     ("mode", "element_format", "width"),
     [(0, "e4m3", 96), (1, "e5m2", 32), (2, "hifloat8", 160), (3, "e2m1", 32), (3, "e1m2", 8192)],
 )
-def test_a_write_across_batches_and_blocks_with_wild_slots(mode, element_format, width):
+def test_a_write_across_batches_and_blocks_with_slots_out_of_range(mode, element_format, width):
     slots = np.int32(np.random.default_rng(0).permutation(40)[:23])
     slots[[0, 6, 7, 13, 22]] = -(2**31), -1, 40, 2**31 - 1, 2**24
     forced = tiled("pallas_cpu", tokens_per_block=7, batch=3, threads=4)
-    x = test_cache_write.wild_keys(23, width, BF16)
-    test_cache_write.assert_like_oracle(x, slots, 40, mode, element_format, forced)
+    x = keys_of_every_magnitude(23, width, BF16)
+    assert_writes_like_oracle(x, slots, 40, mode, element_format, forced)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +42,7 @@ def test_a_write_across_batches_and_blocks_with_wild_slots(mode, element_format,
 )
 def test_a_typed_cache_is_written_in_place_and_keeps_every_other_bit(mode, dtype, scale_dtype):
     rng, columns = np.random.default_rng(0), 4 if mode == 0 else 1
-    old = rng.integers(0, 256, (256, 64, 1, 128), np.uint8)  # with every NaN among them
+    old = rng.integers(0, 256, (256, 64, 1, 128), np.uint8)  # It includes every NaN code.
     arrays = jnp.array(old.view(dtype)), jnp.ones((256, 64, 1, columns), scale_dtype)
     x, slots = rng.standard_normal((2, 3, 128)).astype(BF16), np.int32([[0, 77, 16383], [5, 6, 7]])
 
@@ -50,7 +57,7 @@ def test_a_typed_cache_is_written_in_place_and_keeps_every_other_bit(mode, dtype
     addresses = [each.unsafe_buffer_pointer() for each in arrays]
     written = program(*arrays, x, slots)
     assert [each.unsafe_buffer_pointer() for each in written] == addresses
-    codes, scales = cache_oracle.quantise(x.reshape(6, 128), mode, "e5m2" if mode == 0 else "e4m3")
+    codes, scales = oracle.quantise(x.reshape(6, 128), mode, "e5m2" if mode == 0 else "e4m3")
     old.reshape(-1, 128)[slots.ravel()] = codes
     assert_matches(np.asarray(written[0]).view(np.uint8), old)
     assert_matches(

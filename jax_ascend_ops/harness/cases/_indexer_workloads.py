@@ -1,25 +1,34 @@
-"""Workloads of the cache write and the lightning indexer."""
+"""Benchmark workloads of the cache write and the lightning indexer."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 import jax_ascend_ops as jao
+from jax_ascend_ops.core.implementations import ImplementationName
+from jax_ascend_ops.core.types import Array
 from jax_ascend_ops.harness.suite import Workload, normal, rotating
+from jax_ascend_ops.indexer.formats import ElementFormat
+from jax_ascend_ops.indexer.quantiser import Mode
 from jax_ascend_ops.testing.comparison import Tolerance
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _WIDTH, _BLOCK, _HEADS, _TOP_K = 128, 64, 64, 2048
 
 
 def draw_cache(
-    rng: np.random.Generator, blocks: int, size: int, width: int, mode: int, spare: int = 0
+    rng: np.random.Generator, blocks: int, size: int, width: int, mode: Mode, spare: int = 0
 ) -> list[np.ndarray]:
-    """Upstream's two arrays, full of old contents that hold no NaN, with `spare` extra columns."""
+    """CANN's two arrays, filled with random finite keys, with `spare` unused columns in each."""
     codes = rng.integers(
         0, 0x60, (blocks, size, 1, width // (2 if mode == 3 else 1) + spare), np.uint8
     )
@@ -28,7 +37,9 @@ def draw_cache(
     return [codes, rng.uniform(0.01, 0.1, (blocks, size, 1, 1 + spare)).astype(np.float32)]
 
 
-def _plain_write(mode: int, cache: Any, scales: Any, x: Any, slots: Any) -> Any:
+def _plain_write(
+    mode: Mode, cache: jax.Array, scales: jax.Array, x: jax.Array, slots: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     x = x.astype(jnp.float32).reshape(len(x), scales.shape[-1], -1)
     exponents = jnp.ceil(jnp.log2(jnp.abs(x).max(2) / 448))
     codes = (x / jnp.exp2(exponents)[..., None]).astype(jnp.float8_e4m3fn).reshape(-1, _WIDTH)
@@ -37,8 +48,10 @@ def _plain_write(mode: int, cache: Any, scales: Any, x: Any, slots: Any) -> Any:
     return cache.at[at].set(codes.view(cache.dtype)), scales.at[at].set(stored)
 
 
-def _torch_write(mode: int) -> Callable[..., None]:
-    def write(torch: Any, cache: Any, scales: Any, x: Any, slots: Any) -> None:
+def _torch_write(mode: Mode) -> Callable[..., None]:
+    def write(
+        torch: ModuleType, cache: "Tensor", scales: "Tensor", x: "Tensor", slots: "Tensor"
+    ) -> None:
         x = x.float().view(len(x), scales.shape[-1], -1)
         exponents = torch.ceil(torch.log2(x.abs().amax(2) / 448))
         scale = torch.exp2(exponents)
@@ -52,21 +65,23 @@ def _torch_write(mode: int) -> Callable[..., None]:
 def _write(
     tokens: int = 16384,
     log_slots: int = 18,
-    mode: int = 1,
-    element_format: str = "e4m3",
-    dtype: Any = jnp.bfloat16,
-    **flags: bool,
+    mode: Mode = 1,
+    element_format: ElementFormat = "e4m3",
+    dtype: DTypeLike = jnp.bfloat16,
+    *,
+    headline: bool = False,
+    tuned: bool = False,
 ) -> Workload:
-    """Plain jnp and PyTorch are timed for the one format that both have a type for."""
-    key_bytes, has_peers = _WIDTH * np.dtype(dtype).itemsize, element_format == "e4m3"
+    """Writes to random slots among 2^log_slots. Only E4M3 has baselines in jnp and PyTorch."""
+    key_bytes, has_baselines = _WIDTH * np.dtype(dtype).itemsize, element_format == "e4m3"
 
-    def make(rng: np.random.Generator, scale: int) -> list[Any]:
+    def make(rng: np.random.Generator, scale: int) -> Sequence[Sequence[jax.Array]]:
         count, slots = scale * tokens, scale << log_slots
         stored = list(map(jnp.array, draw_cache(rng, slots // _BLOCK, _BLOCK, _WIDTH, mode)))
 
-        def draw() -> list[Any]:
-            places = rng.choice(slots, count, replace=False).astype(np.int32)
-            return [*stored, normal(rng, (count, _WIDTH), dtype), places]
+        def draw() -> list[Array]:
+            slot_mapping = rng.choice(slots, count, replace=False).astype(np.int32)
+            return [*stored, normal(rng, (count, _WIDTH), dtype), slot_mapping]
 
         return rotating(draw, count * key_bytes)
 
@@ -75,12 +90,12 @@ def _write(
         f"write {tokens} into 2^{log_slots}, mode {mode} {element_format}{source}",
         make,
         functools.partial(jao.indexer_quant_cache, quant_mode=mode, element_format=element_format),
-        functools.partial(_plain_write, mode) if has_peers else None,
-        _torch_write(mode) if has_peers else None,
+        functools.partial(_plain_write, mode) if has_baselines else None,
+        _torch_write(mode) if has_baselines else None,
         tokens * (key_bytes + 4 + _WIDTH // (2 if mode == 3 else 1) + 4 * (mode != 2)),
-        headline=flags.get("headline", False),
+        headline=headline,
         donated=2,
-        tuned=flags.get("tuned", False),
+        tuned=tuned,
     )
 
 
@@ -91,16 +106,21 @@ WRITES = [
     *(_write(tokens) for tokens in (1, 1024)),
     *(_write(64, log_slots) for log_slots in (16, 20)),
     _write(2**18, 20, tuned=True),
-    *(_write(mode=mode, element_format="hifloat8") for mode in (1, 2)),
-    *(_write(mode=3, element_format=name) for name in ("e2m1", "e1m2")),
+    _write(mode=1, element_format="hifloat8"),
+    _write(mode=2, element_format="hifloat8"),
+    _write(mode=3, element_format="e2m1"),
+    _write(mode=3, element_format="e1m2"),
 ]
 
 
-def _draw_read(batch: int, queries: int, keys: int, rng: np.random.Generator, scale: int) -> Any:
+def _draw_score_inputs(
+    batch: int, queries: int, keys: int, rng: np.random.Generator, scale: int
+) -> Sequence[Sequence[jax.Array]]:
+    """Sets of (q, weights, codes, scales, block_table, lengths), with every block in use."""
     batch *= scale
     blocks = batch * keys // _BLOCK
 
-    def draw() -> list[Any]:
+    def draw() -> list[Array]:
         codes = normal(rng, (blocks, _BLOCK, 1, _WIDTH)) * 64
         return [
             normal(rng, (batch, queries, _HEADS, _WIDTH)),
@@ -115,13 +135,28 @@ def _draw_read(batch: int, queries: int, keys: int, rng: np.random.Generator, sc
 
 
 def _ours(
-    read: Any, q: Any, weights: Any, codes: Any, scales: Any, *lists: Any, **named: Any
-) -> Any:
+    indexer: Callable[..., jax.Array],
+    q: jax.Array,
+    weights: jax.Array,
+    codes: jax.Array,
+    scales: jax.Array,
+    table: jax.Array,
+    lengths: jax.Array,
+    *,
+    implementation: ImplementationName | None,
+) -> jax.Array:
     cache = jao.IndexerCache.from_arrays(codes, scales, element_format="e4m3")
-    return read(q, weights, cache, *lists, **named)
+    return indexer(q, weights, cache, table, lengths, implementation=implementation)
 
 
-def _plain_scores(q: Any, weights: Any, codes: Any, scales: Any, table: Any, lengths: Any) -> Any:
+def _plain_scores(
+    q: jax.Array,
+    weights: jax.Array,
+    codes: jax.Array,
+    scales: jax.Array,
+    table: jax.Array,
+    lengths: jax.Array,
+) -> jax.Array:
     keys = codes[table].view(jnp.float8_e4m3fn).reshape(len(q), -1, _WIDTH).astype(jnp.float32)
     logits = jax.nn.relu(jnp.einsum("bqhd,bkd->bqhk", q, keys))
     scores = jnp.einsum("bqh,bqhk->bqk", weights, logits) * scales[table].reshape(len(q), 1, -1)
@@ -129,20 +164,28 @@ def _plain_scores(q: Any, weights: Any, codes: Any, scales: Any, table: Any, len
     return jnp.where(jnp.arange(keys.shape[1]) < limits[..., None], scores, -jnp.inf)
 
 
-def _torch_scores(torch: Any, q: Any, weights: Any, codes: Any, scales: Any, *lists: Any) -> Any:
-    (table, lengths), (batch, queries) = lists, q.shape[:2]
+def _torch_scores(
+    torch: ModuleType,
+    q: "Tensor",
+    weights: "Tensor",
+    codes: "Tensor",
+    scales: "Tensor",
+    table: "Tensor",
+    lengths: "Tensor",
+) -> "Tensor":
+    batch, queries = q.shape[:2]
     keys = codes[table].view(torch.float8_e4m3fn).reshape(batch, -1, _WIDTH).float()
     logits = (q.flatten(1, 2) @ keys.mT).relu_().view(batch, queries, _HEADS, -1)
     scores = (weights[:, :, None] @ logits)[:, :, 0] * scales[table].reshape(batch, 1, -1)
     limits = lengths[:, None] - torch.arange(queries - 1, -1, -1, device=q.device)
-    hidden = torch.arange(keys.shape[1], device=q.device) >= limits[..., None]
-    return scores.masked_fill_(hidden, -torch.inf)
+    masked = torch.arange(keys.shape[1], device=q.device) >= limits[..., None]
+    return scores.masked_fill_(masked, -torch.inf)
 
 
 def _scores(batch: int, queries: int, keys: int, *, headline: bool = False) -> Workload:
     return Workload(
         f"indexer_scores, {batch} x {keys} keys" + f", {queries} queries" * (queries > 1),
-        functools.partial(_draw_read, batch, queries, keys),
+        functools.partial(_draw_score_inputs, batch, queries, keys),
         functools.partial(_ours, jao.indexer_scores),
         _plain_scores,
         _torch_scores,
@@ -153,13 +196,14 @@ def _scores(batch: int, queries: int, keys: int, *, headline: bool = False) -> W
     )
 
 
-# The main job checks scores, as rounding may swap two positions that nearly tie.
+# The headline is the scores and not their top-k, because its results are checked, and rounding may
+# swap two positions that nearly tie.
 SCORES = [_scores(4, 1, 32768, headline=True), _scores(1, 128, 4096)]
 SELECTIONS = [
     Workload(
         "lightning_indexer, 2048 of 4 x 32768 keys",
-        functools.partial(_draw_read, 4, 1, 32768),
-        functools.partial(_ours, jao.lightning_indexer, top_k=_TOP_K),
+        functools.partial(_draw_score_inputs, 4, 1, 32768),
+        functools.partial(_ours, functools.partial(jao.lightning_indexer, top_k=_TOP_K)),
         lambda *arrays: lax.top_k(_plain_scores(*arrays), _TOP_K)[1],
         lambda *tensors: _torch_scores(*tensors).topk(_TOP_K).indices,
         SCORES[0].bytes_moved,

@@ -1,30 +1,36 @@
-"""Cases of the cache write and the lightning indexer."""
+"""Check cases of the cache write and the lightning indexer."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import jax_ascend_ops as jao
+from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.harness.cases._indexer_workloads import SCORES, SELECTIONS, WRITES, draw_cache
 from jax_ascend_ops.harness.suite import Case, Suite, eager_call
+from jax_ascend_ops.indexer.formats import ElementFormat
+from jax_ascend_ops.indexer.quantiser import Mode
 from jax_ascend_ops.testing.comparison import Tolerance
 
 
 def _write_case(
-    mode: int,
-    element_format: str,
-    dtype: Any,
+    mode: Mode,
+    element_format: ElementFormat,
+    dtype: DTypeLike,
     tokens: int,
     width: int,
     *,
     spare: int = 0,
     transformed: bool = False,
-    **options: Any,
+    round_scale: bool = True,
+    x_scale: float = 1.0,
 ) -> Case:
+    """Keys of many magnitudes, with zeros, inf, NaN and skipped tokens, into a cache in use."""
+
     def make(rng: np.random.Generator) -> list[np.ndarray]:
         x = rng.standard_normal((tokens, width)) * 10 ** rng.uniform(-5, 3, (tokens, 1))
         x[1:2], x[2:3, 5], x[3:4, 40:41] = 0, np.inf, np.nan
@@ -33,7 +39,11 @@ def _write_case(
         return [*draw_cache(rng, 30, 5, width, mode, spare), x.astype(dtype), slots]
 
     function = functools.partial(
-        jao.indexer_quant_cache, quant_mode=mode, element_format=element_format, **options
+        jao.indexer_quant_cache,
+        quant_mode=mode,
+        element_format=element_format,
+        round_scale=round_scale,
+        x_scale=x_scale,
     )
     name = f"mode {mode} {element_format}, {np.dtype(dtype)}[{tokens}, {width}]"
     return Case(name, function, make, transformed=transformed)
@@ -60,64 +70,85 @@ _WRITE_CASES = [
     _write_case(3, "e1m2", jnp.bfloat16, 6, 64, spare=1),
     _typed_write_case(),
     _write_case(1, "e4m3", jnp.bfloat16, 70, 128),
+    _write_case(1, "e5m2", jnp.bfloat16, 5, 288),  # Wide enough for XLA's "long_rows".
 ]
 
 
-def _reader_case(
-    mode: int,
+def _score_case(
+    mode: Mode,
     queries: int,
-    table: int,
+    blocks: int,
     *,
     size: int = 3,
     width: int = 32,
-    top_k: int = 0,
+    top_k: int | None = None,
     transformed: bool = False,
-    **rule: Any,
+    causal: bool = True,
+    compress_ratio: int = 1,
+    residual: int | None = None,
 ) -> Case:
-    def make(rng: np.random.Generator) -> list[np.ndarray]:
-        q, weights = (rng.standard_normal((2, queries, 3, *d), np.float32) for d in ([width], []))
-        lists = (
-            rng.integers(0, 6, (2, table), np.int32),
-            rng.integers(0, size * table + 1, 2, np.int32),
-        )
-        return [q, weights, *draw_cache(rng, 6, size, width, mode), *lists]
+    """Two sequences of up to `blocks` blocks. With `top_k` it is a case of `lightning_indexer`."""
 
-    def function(q: Any, weights: Any, *others: Any, implementation: Any) -> jax.Array:
-        element_format = "e4m3" if mode == 1 else None
+    def make(rng: np.random.Generator) -> list[np.ndarray]:
+        q = rng.standard_normal((2, queries, 3, width), np.float32)
+        weights = rng.standard_normal((2, queries, 3), np.float32)
+        block_table = rng.integers(0, 6, (2, blocks), np.int32)
+        lengths = rng.integers(0, size * blocks + 1, 2, np.int32)
+        return [q, weights, *draw_cache(rng, 6, size, width, mode), block_table, lengths]
+
+    indexer: Callable[..., jax.Array] = jao.indexer_scores
+    if top_k:
+        indexer = functools.partial(jao.lightning_indexer, top_k=top_k)
+    masked = functools.partial(
+        indexer, causal=causal, compress_ratio=compress_ratio, residual=residual
+    )
+
+    def function(
+        q: jax.Array,
+        weights: jax.Array,
+        codes: jax.Array,
+        scales: jax.Array,
+        block_table: jax.Array,
+        lengths: jax.Array,
+        *,
+        implementation: ImplementationName | None,
+    ) -> jax.Array:
         cache = jao.IndexerCache.from_arrays(
-            *others[:2], quant_mode=mode, element_format=element_format
+            codes, scales, quant_mode=mode, element_format="e4m3" if mode == 1 else None
         )
-        read = (
-            functools.partial(jao.lightning_indexer, top_k=top_k) if top_k else jao.indexer_scores
-        )
-        return read(q, weights, cache, *others[2:], **rule, implementation=implementation)
+        return masked(q, weights, cache, block_table, lengths, implementation=implementation)
 
     close = Tolerance(ulps=8, absolute=2e-5 * (width / 32) ** 2)
-    name = f"mode {mode}, {queries} queries, {size * table} keys"
-    gradients = () if top_k else (0, 1)
-    return Case(name, function, make, close, gradients, close, transformed)
+    name = f"mode {mode}, {queries} queries, {size * blocks} keys"
+    differentiable = () if top_k else (0, 1)
+    return Case(name, function, make, close, differentiable, close, transformed)
 
 
 _SCORE_CASES = [
-    _reader_case(1, 2, 5, transformed=True),
-    _reader_case(0, 5, 3, compress_ratio=4, residual=1),
-    _reader_case(3, 1, 1, causal=False),
-    _reader_case(1, 0, 2, transformed=True),
-    _reader_case(1, 2, 5, size=64, width=128),
-    _reader_case(0, 1, 3, size=32, width=128),
+    _score_case(1, 2, 5, transformed=True),
+    _score_case(0, 5, 3, compress_ratio=4, residual=1),
+    _score_case(3, 1, 1, causal=False),
+    _score_case(1, 0, 2, transformed=True),
+    _score_case(1, 2, 5, size=64, width=128),
+    _score_case(0, 1, 3, size=32, width=128),
 ]
 _TOP_K_CASES = [
-    _reader_case(1, 3, 5, top_k=4, transformed=True),
-    _reader_case(2, 1, 1, top_k=9),
-    _reader_case(1, 1, 0, top_k=1),
+    _score_case(1, 3, 5, top_k=4, transformed=True),
+    _score_case(2, 1, 1, top_k=9),
+    _score_case(1, 1, 0, top_k=1),
 ]
 
 
-def _eager_reader(function: Callable[..., Any], **options: Any) -> Callable[[], Any]:
-    def prepare() -> Any:
-        queries = np.ones((1, 1, 4, 32), np.float32), np.ones((1, 1, 4), np.float32)
-        cache, lists = jao.IndexerCache.empty(4, 8, 32), (np.array([[2, 0]]), np.array([11]))
-        return eager_call(function, *queries, cache, *lists, **options)()
+def _eager_indexer(
+    function: Callable[..., jax.Array], **options: int
+) -> Callable[[], Callable[[], object]]:
+    """`eager_call` for a function of a cache, which is not allocated until it is needed."""
+
+    def prepare() -> Callable[[], object]:
+        q, weights = np.ones((1, 1, 4, 32), np.float32), np.ones((1, 1, 4), np.float32)
+        block_table, lengths = np.array([[2, 0]]), np.array([11])
+        cache = jao.IndexerCache.empty(4, 8, 32)
+        return eager_call(function, q, weights, cache, block_table, lengths, **options)()
 
     return prepare
 
@@ -136,12 +167,12 @@ SUITES = [
         "indexer_scores",
         _SCORE_CASES,
         SCORES,
-        {"eager indexer_scores, 11 keys": _eager_reader(jao.indexer_scores)},
+        {"eager indexer_scores, 11 keys": _eager_indexer(jao.indexer_scores)},
     ),
     Suite(
         "lightning_indexer",
         _TOP_K_CASES,
         SELECTIONS,
-        {"eager lightning_indexer, 11 keys": _eager_reader(jao.lightning_indexer, top_k=4)},
+        {"eager lightning_indexer, 11 keys": _eager_indexer(jao.lightning_indexer, top_k=4)},
     ),
 ]
