@@ -182,6 +182,9 @@ class OperatorUnderTest:
         transformed_like: An operator with the same code path and derivative rule, which the tests
             of transformations run in the place of this one.
         gpu_kernel_has_barriers: If so, the GPU interpreter cannot run it inside `shard_map`.
+        interpreters_have_gradients: Whether `jax.grad` works with an interpreter named.
+        reference_is_plain_jax: Whether its cases answer "reference" without calling the operator.
+            Transforming those would only test JAX.
         is_quick: Whether it is so cheap that the default test run includes all its tests.
     """
 
@@ -196,4 +199,6 @@ class OperatorUnderTest:
     variants: tuple[str, ...] = ()
     transformed_like: str | None = None
     gpu_kernel_has_barriers: bool = False
+    interpreters_have_gradients: bool = True
+    reference_is_plain_jax: bool = False
     is_quick: bool = False

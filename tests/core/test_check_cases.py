@@ -5,16 +5,22 @@ import pytest
 
 from jax_ascend_ops.core.implementations import IMPLEMENTATIONS
 from jax_ascend_ops.harness.check import check_case
-from tests.core.operators import for_each_operator, has_empty_array
+from tests.core.operators import for_each_operator, has_empty_array, numpy_arrays
 from tests.support import CPU_KERNEL, KERNELS, XLA_AND_CPU, assert_matches
+
+# Larger cases exist to reach a strategy of XLA's path, and take the GPU interpreter minutes.
+MAX_INTERPRETED_ELEMENTS = 2**18
 
 
 def all_cases(operator, implementation, cases):
     return cases
 
 
-def cases_with_work(operator, implementation, cases):
-    return [case for case in cases if not has_empty_array(case)]
+def cases_for_a_kernel(operator, implementation, cases):
+    cases = [case for case in cases if not has_empty_array(case)]
+    if not IMPLEMENTATIONS[implementation].interpreted:
+        return cases
+    return [case for case in cases if numpy_arrays(case)[0].size <= MAX_INTERPRETED_ELEMENTS]
 
 
 @for_each_operator(XLA_AND_CPU, all_cases, by_default=["xla", "pallas_cpu"])
@@ -25,7 +31,7 @@ def test_xla_and_the_cpu_kernel_agree_with_the_reference(operator, case, impleme
     assert outcome.status == "passed", outcome.detail
 
 
-@for_each_operator(KERNELS, cases_with_work, sample=1)
+@for_each_operator(KERNELS, cases_for_a_kernel, sample=1)
 def test_gpu_and_tpu_kernels_agree_with_the_reference(operator, case, implementation):
     outcome = check_case(case, implementation)
     if outcome.status == "declined" and not IMPLEMENTATIONS[implementation].interpreted:

@@ -65,6 +65,7 @@ def test_a_process_without_the_package_runs_each_export_at_two_sizes(family, tmp
 @pytest.mark.parametrize(
     "program", [operators[0].programs[0] for operators in FAMILIES.values()], ids=lambda p: p.name
 )
+@pytest.mark.thorough
 def test_the_exporting_process_runs_an_export(program):
     arrays = program.arrays(LARGER)
     program.assert_correct(jax.export.deserialize(serialise(program)).call(*arrays), arrays)
@@ -100,6 +101,7 @@ def test_the_packages_own_types_are_serialised(released):
 @on_cpu_only
 @pytest.mark.parametrize("width", ["128", "d"])
 @pytest.mark.parametrize("lists", [["n", "b"], ["b, l"]], ids=["ragged", "2-D"])
+@pytest.mark.thorough
 def test_the_exported_bag_keeps_its_bound_on_temporaries(lists, width):
     """Gathering all the rows at once would take 67 MB."""
     scope, sizes = jax.export.SymbolicScope(), {"n": (131_072,), "b": (4096,), "b, l": (4096, 32)}

@@ -24,7 +24,9 @@ PORTABLE = [None, "reference", "xla"]
 
 def transformed_cases(operator, implementation, cases):
     """The cases marked `transformed`, or the first if the implementation supports none of those."""
-    if operator.transformed_like:
+    if operator.transformed_like or (
+        operator.reference_is_plain_jax and implementation == "reference"
+    ):
         return []
     named = Request.of(implementation).implementation
     if named and named.is_kernel:
@@ -38,7 +40,15 @@ def first_case(operator, implementation, cases):
 
 def cases_with_several_operands(operator, implementation, cases):
     cases = transformed_cases(operator, implementation, cases)
-    return [case for case in cases if len(numpy_arrays(case)) > 1]
+    cases = [case for case in cases if len(numpy_arrays(case)) > 1]
+    # An interpreter loops over the batch whatever the case, so one case is enough for it.
+    return cases[:1] if Request.of(implementation).interpreted else cases
+
+
+def without_unsupported_gradients(operator, case, implementation):
+    if Request.of(implementation).interpreted and not operator.interpreters_have_gradients:
+        return dataclasses.replace(case, differentiable=())
+    return case
 
 
 def results_and_gradients(case, implementation):
@@ -120,7 +130,7 @@ def assert_maps_correctly(case, function, maps):
     assert_matches_reference(case, outputs, inputs, len(maps))
 
 
-@for_each_operator([*PORTABLE, CPU_KERNEL], transformed_cases, sample=1, by_default=[None])
+@for_each_operator([*PORTABLE, CPU_KERNEL], transformed_cases, sample=1)
 def test_checkpoint_in_vmap_in_scan_in_shard_map(operator, case, implementation):
     function = results_and_gradients(checkpointed(case), implementation)
     assert_maps_correctly(case, function, [jax.vmap, scan, shard_map])
@@ -129,6 +139,7 @@ def test_checkpoint_in_vmap_in_scan_in_shard_map(operator, case, implementation)
 @for_each_operator(KERNELS, first_case)
 def test_gpu_and_tpu_kernels_in_vmap_in_scan_in_shard_map(operator, case, implementation):
     """There is no checkpoint here, because the interpreters do not work under it."""
+    case = without_unsupported_gradients(operator, case, implementation)
     function, maps = results_and_gradients(case, implementation), [jax.vmap, scan, shard_map]
     if implementation == "interpret_gpu" and operator.gpu_kernel_has_barriers:
         with pytest.raises(NotImplementedError, match="barriers on several devices"):
@@ -137,7 +148,7 @@ def test_gpu_and_tpu_kernels_in_vmap_in_scan_in_shard_map(operator, case, implem
     assert_maps_correctly(case, function, maps)
 
 
-@for_each_operator([None], first_case)
+@for_each_operator([None], first_case, by_default=[None])
 def test_the_automatic_choice_in_scan_in_shard_map(operator, case, implementation):
     """Under vmap the automatic choice avoids most kernels. Here it takes them."""
     assert_maps_correctly(case, results_and_gradients(case, implementation), [scan, shard_map])
@@ -145,6 +156,7 @@ def test_the_automatic_choice_in_scan_in_shard_map(operator, case, implementatio
 
 @for_each_operator([*PORTABLE, CPU_KERNEL, *KERNELS], cases_with_several_operands, sample=1)
 def test_nested_vmap_with_a_shared_first_operand(operator, case, implementation):
+    case = without_unsupported_gradients(operator, case, implementation)
     shared = case.arrays()[0]
     inputs = [[shared, *case.arrays(seed)[1:]] for seed in range(BATCH**2)]
     function = functools.partial(results_and_gradients(case, implementation), shared)

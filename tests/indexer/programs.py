@@ -235,6 +235,7 @@ OPERATORS = [
         "indexer_scores",
         kernels=SCORE_KERNELS,
         gpu_kernel_has_barriers=True,
+        interpreters_have_gradients=False,
         programs=[
             Program(
                 "scores",
