@@ -17,38 +17,52 @@ from tests.support import (
 
 
 @pytest.fixture
-def b():
+def builder():
     return Builder()
 
 
 @pytest.mark.parametrize(
     ("mistake", "error", "message"),
     [
-        (lambda b: b.graph.data("data0"), ValueError, "already has a node named 'data0'"),
-        (lambda b: b.graph.layout("z"), ValueError, "has axes .* not 'z'"),
-        (lambda b: b.load(Builder().data0), ValueError, "reads 'data0', which is not in 'g'"),
-        (lambda b: b.op("Add", b.load(b.data0), 2), TypeError, "must be nodes; got 2"),
-        (lambda b: b.op("Store", b.data0), ValueError, "add .* with Graph.store"),
-        (lambda b: Layout("mn", (1,), (1,)), ValueError, "must have the same length"),
-        (lambda b: partition(b), TypeError, "takes a Graph; got Builder"),
+        (
+            lambda builder: builder.graph.data("data0"),
+            ValueError,
+            "already has a node named 'data0'",
+        ),
+        (lambda builder: builder.graph.layout("z"), ValueError, "has axes .* not 'z'"),
+        (
+            lambda builder: builder.load(Builder().data0),
+            ValueError,
+            "reads 'data0', which is not in 'g'",
+        ),
+        (
+            lambda builder: builder.op("Add", builder.load(builder.data0), 2),
+            TypeError,
+            "must be nodes; got 2",
+        ),
+        (lambda builder: builder.op("Store", builder.data0), ValueError, "add .* with Graph.store"),
+        (lambda builder: Layout("mn", (1,), (1,)), ValueError, "must have the same length"),
+        (lambda builder: partition(builder), TypeError, "takes a Graph; got Builder"),
     ],
 )
-def test_mistakes_in_building(b, mistake, error, message):
+def test_mistakes_in_building(builder, mistake, error, message):
     with pytest.raises(error, match=message):
-        mistake(b)
+        mistake(builder)
 
 
-def test_the_drawing_has_each_node_in_a_place_of_its_own(b):
-    graph = b.finish(b.graph.vector("a < b", "Lt", b.matmul(), b.load(b.data0)))
+def test_the_drawing_has_each_node_in_a_place_of_its_own(builder):
+    graph = builder.finish(
+        builder.graph.vector("a < b", "Lt", builder.matmul(), builder.load(builder.data0))
+    )
     boxes = xml.etree.ElementTree.fromstring(graph._repr_svg_()).findall("{*}g")
     assert sorted(box.findtext("{*}title") for box in boxes) == sorted(map(repr, graph.nodes))
     corners = {(box.find("{*}rect").get("x"), box.find("{*}rect").get("y")) for box in boxes}
     assert len(corners) == len(graph.nodes)
 
 
-def test_a_pickle_of_the_first_release_loads(b):
+def test_a_pickle_of_the_first_release_loads(builder):
     """That release defined Node and Layout in the module of Graph."""
-    graph = b.finish(b.matmul())
+    graph = builder.finish(builder.matmul())
     stored = pickle.dumps(graph, protocol=0).replace(b"fusion.nodes", b"fusion.graph")
     assert repr(pickle.loads(stored)) == repr(graph)
 

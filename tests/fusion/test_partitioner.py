@@ -9,7 +9,7 @@ from tests.fusion.support import Builder
 
 
 @pytest.fixture
-def b():
+def builder():
     return Builder()
 
 
@@ -30,9 +30,13 @@ SPLIT = [("UBFuse", 2), ("Common", 2)]
 
 
 # The next four are ported from CANN's CubeScheduleCaseGeneratorTest, and have its names.
-def test_just_matmul_store(b):
-    scalar = b.graph.load("load1", b.data1, b.graph.layout("m", "n", broadcast=("m", "n")))
-    assert task_sizes(b.tasks(b.matmul(b.load(b.data0), scalar))) == [("Fixpip", 1)]
+def test_just_matmul_store(builder):
+    scalar = builder.graph.load(
+        "load1", builder.data1, builder.graph.layout("m", "n", broadcast=("m", "n"))
+    )
+    assert task_sizes(builder.tasks(builder.matmul(builder.load(builder.data0), scalar))) == [
+        ("Fixpip", 1)
+    ]
 
 
 def test_matmul_bias_store():
@@ -48,13 +52,21 @@ def test_matmul_bias_store():
     assert task_sizes(partition(g)) == [("Fixpip", 1)]
 
 
-def test_matmul_add_store(b):
-    data2 = b.graph.data("data2", "float32", index=1)  # CANN's test repeats the index too.
-    assert task_sizes(b.tasks(b.op("Add", b.matmul(), b.load(data2)))) == SPLIT
+def test_matmul_add_store(builder):
+    data2 = builder.graph.data("data2", "float32", index=1)  # CANN's test repeats the index too.
+    assert (
+        task_sizes(builder.tasks(builder.op("Add", builder.matmul(), builder.load(data2)))) == SPLIT
+    )
 
 
-def test_matmul_add_shared_data_split(b):
-    tasks = b.tasks(b.op("Mul", b.op("Add", b.matmul(), b.load(b.data0)), b.load(b.data0)))
+def test_matmul_add_shared_data_split(builder):
+    tasks = builder.tasks(
+        builder.op(
+            "Mul",
+            builder.op("Add", builder.matmul(), builder.load(builder.data0)),
+            builder.load(builder.data0),
+        )
+    )
     assert task_sizes(tasks) == SPLIT
     for task in tasks:
         vector, cube = task.graphs
@@ -64,19 +76,19 @@ def test_matmul_add_shared_data_split(b):
         assert vector.find_data(1) is None
 
 
-def test_the_cut_routes_the_product_through_a_workspace(b):
-    product = b.matmul()
-    vector, cube = b.tasks(b.op("Mul", product, product), product)[1].graphs
+def test_the_cut_routes_the_product_through_a_workspace(builder):
+    product = builder.matmul()
+    vector, cube = builder.tasks(builder.op("Mul", product, product), product)[1].graphs
     assert [node.name for node in cube.nodes[-3:]] == ["mm", "mm_Store", "mm_Workspace"]
     workspace, load = vector.nodes[:2]
     assert (workspace.name, workspace.inputs) == ("mm_Workspace", ())
-    assert (load.name, load.dtype, load.layout) == ("Cube_Load_mm_Load", "float32", b.full)
+    assert (load.name, load.dtype, load.layout) == ("Cube_Load_mm_Load", "float32", builder.full)
     assert [node.op for node in vector.consumers()[load]] == ["Mul", "Mul", "Store"]
 
 
-def test_names_order_and_axes_of_the_subgraphs(b):
-    operand = b.op("Exp", b.load(b.data0))
-    on_chip, common = b.tasks(b.op("Add", b.op("Abs", b.matmul()), operand))
+def test_names_order_and_axes_of_the_subgraphs(builder):
+    operand = builder.op("Exp", builder.load(builder.data0))
+    on_chip, common = builder.tasks(builder.op("Add", builder.op("Abs", builder.matmul()), operand))
     assert [graph.name for graph in common.graphs] == ["g_1", "g_0"]
     assert [graph.name for graph in on_chip.graphs] == ["g_1_ub", "g_0_ub"]
     assert [graph.axes for graph in common.graphs] == [{"m": 64, "n": 64}] * 2
@@ -85,29 +97,41 @@ def test_names_order_and_axes_of_the_subgraphs(b):
     assert not set(on_chip.graphs[0].nodes) & set(common.graphs[0].nodes)
 
 
-def test_without_a_cut_components_follow_the_names_of_the_outputs(b):
-    b.graph.output("z", b.graph.store("store_z", b.matmul()))
-    b.graph.output("a", b.graph.store("store_a", b.op("Abs", b.load(b.graph.data("other")))))
-    assert [(g.name, g.has_cube) for g in partition(b.graph)[1].graphs] == [
+def test_without_a_cut_components_follow_the_names_of_the_outputs(builder):
+    builder.graph.output("z", builder.graph.store("store_z", builder.matmul()))
+    builder.graph.output(
+        "a",
+        builder.graph.store(
+            "store_a", builder.op("Abs", builder.load(builder.graph.data("other")))
+        ),
+    )
+    assert [(g.name, g.has_cube) for g in partition(builder.graph)[1].graphs] == [
         ("g_0", False),
         ("g_1", True),
     ]
 
 
-def test_no_cube_gives_no_task(b):
-    assert b.tasks(b.op("Add", b.load(b.data0), b.load(b.data1))) == []
+def test_no_cube_gives_no_task(builder):
+    assert (
+        builder.tasks(builder.op("Add", builder.load(builder.data0), builder.load(builder.data1)))
+        == []
+    )
 
 
-def test_a_product_stored_twice_is_not_fixpip(b):
-    product = b.matmul()
-    tasks = b.tasks(product, product)
+def test_a_product_stored_twice_is_not_fixpip(builder):
+    product = builder.matmul()
+    tasks = builder.tasks(product, product)
     assert task_sizes(tasks) == SPLIT
     assert names(tasks[1].graphs[0], "Store") == ["store0", "store1"]
 
 
 @pytest.mark.parametrize("kept", ["m", "n", ""])
-def test_a_broadcast_product(b, kept):
-    tasks = b.tasks(b.graph.broadcast("wide", b.matmul(layout=b.graph.layout(*kept)), b.full))
+def test_a_broadcast_product(builder, kept):
+    tasks = builder.tasks(
+        builder.graph.broadcast(
+            "wide", builder.matmul(layout=builder.graph.layout(*kept)), builder.full
+        )
+    )
     assert task_sizes(tasks) == SPLIT
     (load,) = nodes_with_op(tasks[1].graphs[0], "Load")
     assert load.layout.repeats == tuple(64 if axis in kept else 1 for axis in "mn")
@@ -115,10 +139,12 @@ def test_a_broadcast_product(b, kept):
 
 
 @pytest.mark.parametrize("with_cast", [False, True])
-def test_a_broadcast_is_done_while_loading(b, with_cast):
-    row = b.load(b.graph.data("row", "float16", index=2), broadcast="m")
-    row = b.op("Cast", row, dtype="float32") if with_cast else row
-    on_chip, common = b.tasks(b.op("Add", b.matmul(), b.graph.broadcast("wide", row, b.full)))
+def test_a_broadcast_is_done_while_loading(builder, with_cast):
+    row = builder.load(builder.graph.data("row", "float16", index=2), broadcast="m")
+    row = builder.op("Cast", row, dtype="float32") if with_cast else row
+    on_chip, common = builder.tasks(
+        builder.op("Add", builder.matmul(), builder.graph.broadcast("wide", row, builder.full))
+    )
     assert names(common.graphs[0], "Broadcast") == ["wide"]
     assert not nodes_with_op(on_chip.graphs[0], "Broadcast")
     (nddma,) = nodes_with_op(on_chip.graphs[0], "Nddma")
@@ -128,17 +154,19 @@ def test_a_broadcast_is_done_while_loading(b, with_cast):
 
 
 @pytest.mark.parametrize(("broadcast", "expected"), [("m", SPLIT[1:]), (("m", "n"), SPLIT)])
-def test_only_a_scalar_may_be_broadcast_on_chip(b, broadcast, expected):
-    computed = b.op("Exp", b.load(b.data0, broadcast=broadcast))
-    wide = b.graph.broadcast("wide", computed, b.full)
-    assert task_sizes(b.tasks(b.op("Add", b.matmul(), wide))) == expected
+def test_only_a_scalar_may_be_broadcast_on_chip(builder, broadcast, expected):
+    computed = builder.op("Exp", builder.load(builder.data0, broadcast=broadcast))
+    wide = builder.graph.broadcast("wide", computed, builder.full)
+    assert task_sizes(builder.tasks(builder.op("Add", builder.matmul(), wide))) == expected
 
 
 @pytest.mark.parametrize("own_load", [False, True])
-def test_one_load_feeds_both_sides(b, own_load):
-    load = b.load(b.data0)
-    result = b.op("Add", b.matmul(load), load)
-    tasks = b.tasks(b.op("Mul", result, b.load(b.data0)) if own_load else result)
+def test_one_load_feeds_both_sides(builder, own_load):
+    load = builder.load(builder.data0)
+    result = builder.op("Add", builder.matmul(load), load)
+    tasks = builder.tasks(
+        builder.op("Mul", result, builder.load(builder.data0)) if own_load else result
+    )
     assert task_sizes(tasks) == SPLIT
     vector, cube = tasks[0].graphs
     assert load.name in names(vector, "Load")
@@ -146,83 +174,108 @@ def test_one_load_feeds_both_sides(b, own_load):
     assert len(vector.consumers()[vector.find_data(0)]) == 1 + own_load
 
 
-def test_the_temporary_name_is_taken(b):
+def test_the_temporary_name_is_taken(builder):
     taken = ["data0_shared_split_data", "data0_shared_split_data_1"]
-    loads = [b.load(data) for data in (b.data0, *(b.graph.data(name) for name in taken))]
-    vector = b.tasks(b.op("Sum", b.matmul(), *loads))[0].graphs[0]
+    loads = [
+        builder.load(data)
+        for data in (builder.data0, *(builder.graph.data(name) for name in taken))
+    ]
+    vector = builder.tasks(builder.op("Sum", builder.matmul(), *loads))[0].graphs[0]
     assert sorted(names(vector, "Data")) == ["data0", *taken]
 
 
-def test_an_input_whose_copy_stays_connected_to_it_is_refused(b):
-    shared = b.op("Abs", b.load(b.data1))
+def test_an_input_whose_copy_stays_connected_to_it_is_refused(builder):
+    shared = builder.op("Abs", builder.load(builder.data1))
     with pytest.raises(ValueError, match="the input 'data0' cannot be split"):
-        b.tasks(b.op("Sum", b.matmul(x2=shared), shared, b.load(b.data0)))
+        builder.tasks(
+            builder.op("Sum", builder.matmul(x2=shared), shared, builder.load(builder.data0))
+        )
 
 
-def test_a_cut_graph_that_stays_whole_is_never_fixpip(b):
-    shared = b.op("Abs", b.load(b.data0))
+def test_a_cut_graph_that_stays_whole_is_never_fixpip(builder):
+    shared = builder.op("Abs", builder.load(builder.data0))
     with pytest.raises(ValueError, match="'mm' cannot be separated from its consumers"):
-        b.tasks(b.op("Add", b.matmul(shared), shared))
+        builder.tasks(builder.op("Add", builder.matmul(shared), shared))
 
 
-def test_data_on_one_side_is_not_split(b):
-    product = b.matmul(b.load(b.data0), b.load(b.data0))
-    vector, cube = b.tasks(b.op("Add", product, b.load(b.data1)))[0].graphs
+def test_data_on_one_side_is_not_split(builder):
+    product = builder.matmul(builder.load(builder.data0), builder.load(builder.data0))
+    vector, cube = builder.tasks(builder.op("Add", product, builder.load(builder.data1)))[0].graphs
     assert (names(vector, "Data"), names(cube, "Data")) == (["data1"], ["data0"])
 
 
-def test_vector_side_loads_share_one_copy(b):
-    tasks = b.tasks(b.op("Add", b.matmul(), b.load(b.data0)), b.op("Abs", b.load(b.data0)))
+def test_vector_side_loads_share_one_copy(builder):
+    tasks = builder.tasks(
+        builder.op("Add", builder.matmul(), builder.load(builder.data0)),
+        builder.op("Abs", builder.load(builder.data0)),
+    )
     assert task_sizes(tasks) == SPLIT
     assert names(tasks[0].graphs[0], "Data") == ["data0"]
 
 
-def test_several_shared_data(b):
-    graphs = b.tasks(b.op("Sum", b.matmul(), b.load(b.data0), b.load(b.data1)))[0].graphs
+def test_several_shared_data(builder):
+    graphs = builder.tasks(
+        builder.op(
+            "Sum", builder.matmul(), builder.load(builder.data0), builder.load(builder.data1)
+        )
+    )[0].graphs
     assert [sorted(names(graph, "Data")) for graph in graphs] == [["data0", "data1"]] * 2
 
 
-def test_data_read_by_something_other_than_a_load(b):
+def test_data_read_by_something_other_than_a_load(builder):
     with pytest.raises(ValueError, match=r"Data 'data0' is read by the Add .* only a Load"):
-        b.tasks(b.op("Add", b.matmul(), b.data0))
+        builder.tasks(builder.op("Add", builder.matmul(), builder.data0))
 
 
-def test_a_shared_scalar_is_duplicated(b):
-    two = b.graph.scalar("two", 2.0)
-    tasks = b.tasks(b.op("Add", b.matmul(b.op("Mul", b.load(b.data0), two)), two))
+def test_a_shared_scalar_is_duplicated(builder):
+    two = builder.graph.scalar("two", 2.0)
+    tasks = builder.tasks(
+        builder.op("Add", builder.matmul(builder.op("Mul", builder.load(builder.data0), two)), two)
+    )
     assert task_sizes(tasks) == SPLIT
     assert [names(graph, "Scalar") for graph in tasks[0].graphs] == [["two"], ["two"]]
 
 
-def test_data_with_no_index(b):
-    bare = b.graph.data("bare")
-    graphs = b.tasks(b.op("Sum", b.matmul(b.load(bare)), b.load(bare), b.load(b.data0)))[0].graphs
+def test_data_with_no_index(builder):
+    bare = builder.graph.data("bare")
+    graphs = builder.tasks(
+        builder.op(
+            "Sum",
+            builder.matmul(builder.load(bare)),
+            builder.load(bare),
+            builder.load(builder.data0),
+        )
+    )[0].graphs
     assert [nodes_with_op(graph, "Data")[-1].index for graph in graphs] == [None, None]
     assert [graph.find_data(None) for graph in graphs] == [None, None]
     assert graphs[0].find_data(0).name == "data0"
 
 
-def test_data_with_no_layout_is_filled_on_each_side(b):
-    given = b.graph.data("given", "float32", b.graph.layout("k"), index=2)
-    row = b.graph.load("row", b.data0, b.graph.layout("m", "n", broadcast="m"), dtype="float16")
-    vector, cube = b.tasks(b.op("Sum", b.matmul(), row, b.load(b.data0), b.load(given)))[1].graphs
+def test_data_with_no_layout_is_filled_on_each_side(builder):
+    given = builder.graph.data("given", "float32", builder.graph.layout("k"), index=2)
+    row = builder.graph.load(
+        "row", builder.data0, builder.graph.layout("m", "n", broadcast="m"), dtype="float16"
+    )
+    vector, cube = builder.tasks(
+        builder.op("Sum", builder.matmul(), row, builder.load(builder.data0), builder.load(given))
+    )[1].graphs
     assert (vector.find_data(0).layout, vector.find_data(0).dtype) == (row.layout, "float16")
     assert (cube.find_data(0).layout, cube.find_data(0).loops) == (
-        b.graph.layout("m", "k"),
+        builder.graph.layout("m", "k"),
         ("m", "k"),
     )
     assert vector.find_data(2).layout == given.layout
 
 
-def test_a_node_in_no_component(b):
-    b.graph.data("forgotten")
+def test_a_node_in_no_component(builder):
+    builder.graph.data("forgotten")
     with pytest.raises(ValueError, match="the Data 'forgotten' is not connected to any Output"):
-        b.tasks(b.matmul())
+        builder.tasks(builder.matmul())
 
 
-def test_two_cubes_that_share_an_input(b):
-    gate, up = b.matmul(name="gate"), b.matmul(name="up")
-    vector, cubes = b.tasks(b.op("Mul", gate, up))[0].graphs
+def test_two_cubes_that_share_an_input(builder):
+    gate, up = builder.matmul(name="gate"), builder.matmul(name="up")
+    vector, cubes = builder.tasks(builder.op("Mul", gate, up))[0].graphs
     assert (
         names(vector, "Workspace")
         == names(cubes, "Workspace")
@@ -231,13 +284,17 @@ def test_two_cubes_that_share_an_input(b):
 
 
 def wide_graph(size):
-    b = Builder()
-    y = b.matmul()
+    builder = Builder()
+    y = builder.matmul()
     for _ in range(size):
-        y = b.op(
-            "Add", y, b.graph.broadcast(b.name("wide"), b.load(b.data0, broadcast="m"), b.full)
+        y = builder.op(
+            "Add",
+            y,
+            builder.graph.broadcast(
+                builder.name("wide"), builder.load(builder.data0, broadcast="m"), builder.full
+            ),
         )
-    return b.finish(y)
+    return builder.finish(y)
 
 
 def test_the_input_is_not_modified():
