@@ -6,8 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import jax_ascend_ops as jao
+from jax_ascend_ops.core.choice import choose
+from jax_ascend_ops.core.device import NAMED_DEVICES
+from jax_ascend_ops.core.explain import equations_of
 from tests.fusion.support import BF16, SAME_VALUE, integers, thorough
 from tests.support import EVERY_IMPLEMENTATION, TPU_KERNELS, assert_matches, spec
 
@@ -41,12 +45,31 @@ def test_transposes_bias_and_relu(implementation, transpose_x1, transpose_x2):
 def test_where_the_product_is_rounded(implementation):
     """bfloat16 rounds 257 to 256. `matmul` adds its bias before that, and `a @ b + c` after."""
     a, b, bias = np.array([[256, 1]], BF16), np.ones((2, 1), BF16), np.full(1, -256, BF16)
-    assert jao.matmul(a, b, bias, implementation=implementation).item() == 1
-    if implementation in ("reference", "xla"):
-        return  # XLA may keep excess precision, with or without fuse.
-    assert (
-        jao.fuse(lambda a, b, c: a @ b + c, implementation=implementation)(a, b, bias).item() == 0
-    )
+
+    def run(function):
+        # By default XLA may skip a rounding to 16 bits, which would hide a misplaced one.
+        strict = jax.jit(function, compiler_options={"xla_allow_excess_precision": False})
+        return strict(a, b, bias).item()
+
+    assert run(functools.partial(jao.matmul, implementation=implementation)) == 1
+    assert run(jao.fuse(lambda a, b, c: a @ b + c, implementation=implementation)) == 0
+
+
+@pytest.mark.parametrize("implementation", ["reference", "xla", "pallas_tpu"])
+@pytest.mark.parametrize("precision", ["default", "highest"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_precision_reaches_the_multiplication(implementation, precision, fused):
+    """A CPU always multiplies float32 in full precision, so no result here could show this."""
+    function = functools.partial(jao.matmul, implementation=implementation)
+    if fused:
+        function = jao.fuse(lambda a, b: a @ b + 1, implementation=implementation)
+    operands = [spec((128, 128))] * 2
+    with jax.default_matmul_precision(precision):
+        traced = jax.make_jaxpr(function)(*operands)
+    (call,) = {each.params.get("call") for each in equations_of(traced.jaxpr)} - {None}
+    lowered = jax.make_jaxpr(choose(call, NAMED_DEVICES["v5e"]).function)(*operands)
+    (dot,) = (each for each in equations_of(lowered.jaxpr) if each.primitive is lax.dot_general_p)
+    assert (dot.params["precision"] == (lax.Precision.HIGHEST,) * 2) == (precision == "highest")
 
 
 @pytest.mark.parametrize("implementation", [None, "reference", *map(thorough, TPU_KERNELS)])
