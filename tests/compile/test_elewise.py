@@ -1,11 +1,10 @@
-"""The Elewise kernels through the real compiler. Nothing here runs."""
+"""Compiles the Elewise kernels with each accelerator's real compiler, without running them."""
 
 import functools
 
 import jax.numpy as jnp
 import pytest
 
-import jax_ascend_ops as jao
 from jax_ascend_ops import elewise
 from tests.compile.support import MB, assert_in_flight, compile_kernel, wide_loads
 from tests.elewise.oracle import CALLS
@@ -44,9 +43,9 @@ def test_broadcasts(target, shapes):
 
 
 @pytest.mark.parametrize("shape", [(4099, 128), (3, 7), (77, 5001), (4096, 2**14)])
-def test_rows_of_other_widths(target, shape):
+def test_dynamic_quant_of_other_widths(target, shape):
     function = functools.partial(elewise.dynamic_quant, asymmetric=True)
-    registers = 128 if shape[1] <= 8192 else 255  # a block holds its row whole
+    registers = 128 if shape[1] <= 8192 else 255  # A block holds a whole row.
     compile_kernel(target, function, spec(shape, jnp.bfloat16), registers=registers)
 
 
@@ -61,8 +60,8 @@ def test_rows_of_other_widths(target, shape):
         ("cos", (4096, 128), jnp.float16),
     ],
 )
-def test_sine(target, name, shape, dtype):
-    program, tiling = compile_kernel(target, getattr(jao.elewise, name), spec(shape, dtype))
+def test_sin_and_cos(target, name, shape, dtype):
+    program, tiling = compile_kernel(target, getattr(elewise, name), spec(shape, dtype))
     assert tiling.copies or program.temporary_bytes < MB
     if target.is_gpu and shape[0] > 5:
         assert wide_loads(program) >= 2

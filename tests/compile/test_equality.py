@@ -1,4 +1,4 @@
-"""The kernels of tensor_equal through the real compiler. Nothing here runs."""
+"""Compiles the kernels of `tensor_equal` with each accelerator's real compiler, without a run."""
 
 import jax.numpy as jnp
 import pytest

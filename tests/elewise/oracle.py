@@ -1,4 +1,4 @@
-"""The Elewise types in NumPy, from upstream's formulas; and a call of each in each dtype."""
+"""The Elewise functions in NumPy, from ATB's formulas, and a call of each in each dtype."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +13,8 @@ def _double(v):
 
 
 def _rounded_once(function):
+    """`function` computed in float64, and rounded to the dtype of its first operand."""
+
     def expected(x, *rest, **scalars):
         if x.dtype.kind == "i":
             return function(x, *rest)
@@ -22,19 +24,19 @@ def _rounded_once(function):
     return expected
 
 
-def _truth(function):
+def _predicate(function):
     return lambda *arrays: function(*map(_double, arrays)).astype(np.int8)
 
 
-def _h(v):
+def _round_to_float16(v):
     return np.asarray(v).astype(np.float16).astype(np.float64)
 
 
-def _single(v):
+def _round_to_float32(v):
     return np.asarray(v).astype(np.float32).astype(np.float64)
 
 
-def _sat(v, min_neg_127):
+def _to_int8(v, min_neg_127):
     return np.rint(np.nan_to_num(v).clip(-127 if min_neg_127 else -128, 127)).astype(np.int8)
 
 
@@ -50,20 +52,21 @@ def cast(x, out_tensor_type):
 
 
 def quant(x, input_scale=1.0, input_offset=0, min_neg_127=False):
-    h = _h if x.dtype == F16 else _single
-    return _sat(
-        h(h(np.asarray(x, np.float64) * h(np.float32(input_scale))) + h(input_offset)), min_neg_127
-    )
+    rounded = _round_to_float16 if x.dtype == F16 else _round_to_float32
+    product = rounded(_double(x) * rounded(np.float32(input_scale)))
+    return _to_int8(rounded(product + rounded(input_offset)), min_neg_127)
 
 
 def quant_per_channel(x, scale, offset=0, min_neg_127=False):
-    h = _single if x.dtype == F32 else _h
+    rounded = _round_to_float32 if x.dtype == F32 else _round_to_float16
     if scale.size == 1:
         reciprocal = 1 / np.float32(scale).reshape(())
-        ratio = np.asarray(x, np.float64) * (_h(reciprocal) if x.dtype == F16 else reciprocal)
+        ratio = np.asarray(x, np.float64) * (
+            _round_to_float16(reciprocal) if x.dtype == F16 else reciprocal
+        )
     else:
         ratio = np.asarray(x, np.float64) / np.asarray(scale, np.float64)
-    return _sat(h(h(_single(ratio)) + offset), min_neg_127)
+    return _to_int8(rounded(rounded(_round_to_float32(ratio)) + offset), min_neg_127)
 
 
 def dequant_per_channel(q, scale, offset=0):
@@ -72,14 +75,14 @@ def dequant_per_channel(q, scale, offset=0):
 
 
 def dynamic_quant(x, asymmetric=False):
-    """In float32, each step rounded."""
+    """Every step is rounded to float32."""
     x = np.asarray(x, np.float32)
     high, low = x.max(-1, keepdims=True), x.min(-1, keepdims=True)
     span = high - low if asymmetric else abs(x).max(-1, keepdims=True)
     factor = np.where(span > 1e-12, (255 if asymmetric else 127) / span, 0)
     offset = -(high + low) * factor / 2
     v = np.asarray(x * factor + offset if asymmetric else x * factor, np.float64)
-    q = _sat(np.copysign(np.floor(abs(v) + 0.5), v), False)
+    q = _to_int8(np.copysign(np.floor(abs(v) + 0.5), v), False)
     if asymmetric:
         return q, (span / 255)[..., 0], offset[..., 0]
     return q, (span * np.float32(1 / 127))[..., 0]
@@ -92,13 +95,14 @@ _FUNCTIONS = {
     "sub": _rounded_once(np.subtract),
     "mul": _rounded_once(np.multiply),
     "realdiv": _rounded_once(np.divide),
-    **{name: _truth(getattr(np, name)) for name in ("less", "greater", "equal")},
-    **{f"logical_{op}": _truth(getattr(np, f"logical_{op}")) for op in ("not", "and", "or")},
+    **{name: _predicate(getattr(np, name)) for name in ("less", "greater", "equal")},
+    **{f"logical_{op}": _predicate(getattr(np, f"logical_{op}")) for op in ("not", "and", "or")},
     **{f.__name__: f for f in (cast, quant, quant_per_channel, dequant_per_channel, dynamic_quant)},
 }
 
 
 def expected(name, *arrays, **options):
+    """What the `elewise` function of that name must return."""
     with np.errstate(all="ignore"):
         return _FUNCTIONS[name](*arrays, **options)
 
@@ -126,5 +130,5 @@ def _calls():
     yield "logical_or", (I8, I8), {}
 
 
-# Each type with each dtype of up to 32 bits: its name, its arrays' dtypes and its options.
+# Each function with each dtype of up to 32 bits, as (name, its arrays' dtypes, its options).
 CALLS = list(_calls())

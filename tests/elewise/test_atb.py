@@ -1,4 +1,4 @@
-"""ATB's kernel selection, against upstream's table and the cases of its test_sin.cpp."""
+"""ATB's kernel selection, against ATB's own table of kernels and the cases of its test_sin.cpp."""
 
 import math
 import pickle
@@ -23,7 +23,8 @@ DTYPES = {
 DTYPES |= {"I32": np.int32, "I64": np.int64, "Int64": np.int64}
 F16, F32, BF16, I8, I32 = (DTYPES[tag] for tag in ("F16", "F32", "BF16", "I8", "I32"))
 
-# By public number: the type, its inputs, its kernels' stem and tags, and whether it gives int8.
+# For each number in ATB's public enum: the type, its input count, the stem and dtype tags in its
+# kernels' names, and whether it gives int8.
 TAGGED = {
     2: ("MULS", 1, "Muls", "F16 F32 BF16", False),
     3: ("COS", 1, "Cos", "F16 F32 BF16", False),
@@ -41,6 +42,7 @@ TAGGED = {
     16: ("EQUAL", 2, "Equal", "F16 F32 BF16", True),
     20: ("TANH", 1, "Tanh", "F16 BF16", False),
 }
+PER_CHANNEL = ("QUANT_PER_CHANNEL", "DEQUANT_PER_CHANNEL")
 CASTS = [
     ("F16", "F32"),
     ("BF16", "F32"),
@@ -50,7 +52,7 @@ CASTS = [
     ("I8", "F16"),
 ]
 
-# Every kernel: its name, its type, and dtypes of the inputs and outputs that it serves.
+# Every kernel: its name, its type, and the dtypes of inputs and outputs that it supports.
 KERNELS = [
     (f"{stem}{tag}Kernel", name, [DTYPES[tag]] * inputs, [I8 if gives_int8 else DTYPES[tag]])
     for name, inputs, stem, tags, gives_int8 in TAGGED.values()
@@ -75,24 +77,25 @@ each_kernel = pytest.mark.parametrize(
 
 
 def launch(kind, inputs, outputs, shape=(5, 32), **fields):
-    """Tensors that are given as dtypes get `shape`, or its rows if they are later outputs."""
+    """A LaunchParam. A tensor given as a dtype gets `shape`, or one value per row for a scale."""
     if kind == "CAST" and outputs and not isinstance(outputs[0], TensorDesc):
         fields.setdefault("out_tensor_type", outputs[0])
 
     def described(tensor, shape):
         return tensor if isinstance(tensor, TensorDesc) else spec(shape, tensor)
 
-    later = shape[:-1] if kind == "DYNAMIC_QUANT" else shape
+    extra_output_shape = shape[:-1] if kind == "DYNAMIC_QUANT" else shape
     return LaunchParam(
         ElewiseParam(ElewiseType[kind], **fields),
         inputs=[described(x, shape) for x in inputs],
-        outputs=[described(y, later if i else shape) for i, y in enumerate(outputs)],
+        outputs=[described(y, extra_output_shape if i else shape) for i, y in enumerate(outputs)],
     )
 
 
 @pytest.mark.parametrize("dtype", [F16, F32])
 @pytest.mark.parametrize("shape", [(100000,), (12, 64)])
 def test_sin_runs(dtype, shape):
+    """ATB's own test, which compares with a Taylor polynomial."""
     x = np.random.default_rng(0).uniform(-np.pi, np.pi, shape).astype(dtype)
     y = np.float64(OP.get_best_kernel(launch("SIN", [dtype], [dtype], shape))(x))
     taylor = sum(
@@ -152,7 +155,7 @@ def test_each_kernel_supports_and_refuses(name, kind, inputs, outputs):
     kernel = OP.get_kernel_by_name(name)
     assert kernel.can_support(launch(kind, inputs, outputs))
     assert OP.get_best_kernel(launch(kind, inputs, outputs)).name == name
-    assert kernel.can_support(launch("UNDEFINED", inputs, outputs)) == ("PER_CHANNEL" in kind)
+    assert kernel.can_support(launch("UNDEFINED", inputs, outputs)) == (kind in PER_CHANNEL)
     for wrong in (
         launch(kind, [*inputs, inputs[0]], outputs),
         launch(kind, inputs[1:], outputs),
@@ -256,14 +259,15 @@ NZ = TensorDesc((5, 32), F16, "FRACTAL_NZ")
         ),
     ],
 )
-def test_where_the_two_questions_differ(name, asked, can_support, is_best):
+def test_the_quirks_of_can_support_and_get_best_kernel(name, asked, can_support, is_best):
     assert OP.get_kernel_by_name(name).can_support(asked) == can_support
     assert getattr(OP.get_best_kernel(asked), "name", None) == (name if is_best else None)
 
 
 @pytest.mark.parametrize(
     ("name", "kind", "inputs", "outputs"),
-    {k[1]: k for k in KERNELS[::-1] if "64" not in k[0]}.values(),
+    # One kernel of each type, which needs no 64-bit mode.
+    {k[1]: k for k in KERNELS[::-1] if np.int64 not in (*k[2], *k[3])}.values(),
 )
 def test_a_kernel_runs_with_the_parameters_of_its_launch(name, kind, inputs, outputs):
     fields = {
@@ -295,7 +299,7 @@ def test_a_kernel_refuses_other_inputs():
     assert OP.get_kernel_by_name("SinF32Kernel")(np.zeros(1)).tolist() == [0]
 
 
-def test_malformed_questions():
+def test_malformed_arguments():
     with pytest.raises(TypeError, match="inputs must be a list of tensors with shape and dtype"):
         LaunchParam(ElewiseParam(), inputs=spec((2,)))
     with pytest.raises(TypeError, match="launch must be a LaunchParam; got ElewiseParam"):

@@ -1,4 +1,4 @@
-"""tensor_equal."""
+"""What `tensor_equal` counts as equal, and what it accepts."""
 
 import functools
 
@@ -8,118 +8,20 @@ import numpy as np
 import pytest
 
 import jax_ascend_ops as jao
+from tests.equality.support import FLOATS, equal, with_bits_flipped
+from tests.sampling import sample_product
 from tests.support import (
     EVERY_AND_CPU,
-    GPU_KERNELS,
-    TPU_KERNELS,
     on_cpu_only,
     spec,
-    tiled,
     upstream_cases,
 )
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
-FLOATS = [np.float32, np.float16, jnp.bfloat16]
-INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-
-
-def equal(x, y, implementation=None):
-    result = jao.tensor_equal(x, y, implementation=implementation)
-    assert (result.shape, result.dtype) == ((), np.bool_)
-    return bool(result)
-
-
-def with_byte_changed(x, position, byte=0, mask=1):
-    y = x.copy()
-    y.reshape(-1).view(np.uint8).reshape(x.size, -1)[position, byte] ^= mask
-    return y
-
-
-def assert_sees_one_change(x, positions, implementation):
-    """At each position in turn: the lowest bit, or at every other one the highest byte."""
-    assert equal(x, x.copy(), implementation)
-    for turn, position in enumerate(positions):
-        change = (-1, 0x80) if turn % 2 and x.dtype != np.bool_ else (0, 1)
-        assert not equal(x, with_byte_changed(x, position, *change), implementation), position
-
-
-def both_sides(boundaries, size):
-    return sorted(
-        {0, size - 1} | {b + side for b in boundaries for side in (-1, 0) if 0 < b < size}
-    )
-
-
-def draw(shape, dtype):
-    return np.random.default_rng(0).integers(1, 100, shape).astype(dtype)
-
-
-def tiling_of(x, implementation):
-    return jao.explain(lambda x: jao.tensor_equal(x, x, implementation=implementation), x)[0].tiling
-
-
-@pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS, np.float64, np.bool_])
-def test_one_change_anywhere(dtype):
-    x = draw(70, dtype)
-    assert_sees_one_change(x, np.repeat(np.arange(70), 2), tiled("xla", tile=5))
-
-
-@pytest.mark.parametrize("dtype", [np.int64, np.uint64, np.float64])
-@pytest.mark.parametrize("implementation", ["reference", "xla"])
-@pytest.mark.usefixtures("x64")
-def test_one_change_in_64_bit_mode(dtype, implementation):
-    assert_sees_one_change(draw(70, dtype), np.repeat(np.arange(70), 2), implementation)
-
-
-@on_cpu_only
-@pytest.mark.parametrize("dtype", [np.int16, np.int32])
-def test_one_change_at_each_default_span(dtype):
-    """Upstream missed changes beyond its first chunk, in integers over 4 MB."""
-    x = draw(2_100_001, dtype)
-    ends = tiling_of(x, "xla").span_ends
-    assert len(ends) > 3
-    assert_sees_one_change(x, both_sides([*ends, x.size // 32 * 32], x.size), "xla")
-
-
-@pytest.mark.parametrize("implementation", GPU_KERNELS)
-@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32, np.int64, np.float32])
-def test_one_change_at_each_gpu_tile(implementation, dtype):
-    words = max(np.dtype(dtype).itemsize // 4, 1)
-    x, forced = draw((7 * 256 + 38) // words, dtype), tiled(implementation, tile=256, max_blocks=2)
-    tiling = tiling_of(draw(x.size * words, np.int32), forced)
-    assert (tiling.blocks, tiling.tiles_per_block, tiling.tail) == (2, 4, 38)
-    boundaries = [*range(0, x.size, 256 // words), x.size - 256 // words]
-    assert_sees_one_change(x, both_sides(boundaries, x.size), forced)
-
-
-@pytest.mark.parametrize("implementation", TPU_KERNELS)
-@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32, np.float32])
-@pytest.mark.thorough
-def test_one_change_at_each_flat_tpu_block(implementation, dtype):
-    block = 4096 // np.dtype(dtype).itemsize
-    x, forced = draw(9 * block + 37, dtype), tiled(implementation, tile=block)
-    assert tiling_of(x, forced).grid == (10,)
-    assert_sees_one_change(x, both_sides(range(0, x.size, block), x.size), forced)
-
-
-@pytest.mark.parametrize("implementation", TPU_KERNELS)
-def test_one_change_at_each_tpu_block_corner(implementation):
-    """The interpreter fills what lies beyond the array with NaN, which must not count."""
-    x, forced = draw((19, 384), np.float32), tiled(implementation, tile=2048)
-    assert tiling_of(x, forced).block == (8, 256)
-    rows, columns = both_sides([8, 16], 19), both_sides([256], 384)
-    assert_sees_one_change(x, [r * 384 + c for r in rows for c in columns], forced)
-
-
-@pytest.mark.parametrize("implementation", [*GPU_KERNELS, *TPU_KERNELS])
-@pytest.mark.parametrize("dtype", [np.uint16, np.uint64, np.bool_])
-def test_kernels_at_their_default_tiling(implementation, dtype):
-    x = draw(140_001 if "tpu" in implementation else 5001, dtype)
-    assert_sees_one_change(x, [x.size // 2, x.size - 1], implementation)
-
 
 @pytest.mark.parametrize("implementation", EVERY_AND_CPU)
-@pytest.mark.parametrize("dtype", FLOATS)
+@sample_product(2, dtype=FLOATS)
 def test_floats_compare_by_value(implementation, dtype):
     subnormal = float(jnp.finfo(dtype).smallest_subnormal)
     for a, b, expected in [
@@ -150,7 +52,7 @@ def scalar(value, dtype):
     return np.array([value], dtype)
 
 
-@pytest.mark.parametrize("wide", [False, True], ids=["32-bit mode", "64-bit mode"])
+@pytest.mark.parametrize("is_x64", [False, True], ids=["32-bit mode", "64-bit mode"])
 @pytest.mark.parametrize(
     ("x", "y", "expected"),
     [
@@ -179,10 +81,10 @@ def scalar(value, dtype):
     ],
     ids=lambda value: f"{value.dtype}:{value[0]}" if isinstance(value, np.ndarray) else "",
 )
-def test_mixed_and_64_bit_dtypes(wide, x, y, expected):
-    with jax.enable_x64(wide):
+def test_mixed_and_64_bit_dtypes(is_x64, x, y, expected):
+    with jax.enable_x64(is_x64):
         assert equal(x, y) == equal(y, x) == expected
-        if wide or y.dtype.itemsize < 8:  # else the caller's jit narrows y
+        if is_x64 or y.dtype.itemsize < 8:  # Otherwise jit narrows y before we see it.
             assert jax.jit(functools.partial(jao.tensor_equal, x))(y) == expected
 
 
@@ -219,21 +121,16 @@ def test_usable_inside_a_differentiated_function():
 
 
 @on_cpu_only
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.uint8])
-def test_no_copy_of_the_operands(dtype):
+@pytest.mark.parametrize("implementation", [None, "xla"])
+@sample_product(2, dtype=[jnp.float32, jnp.bfloat16, jnp.uint8])
+def test_no_copy_of_the_operands(implementation, dtype):
     x = spec((4096, 4096), dtype)
-    memory = jax.jit(jao.tensor_equal).lower(x, x).compile().memory_analysis()
+    function = functools.partial(jao.tensor_equal, implementation=implementation)
+    memory = jax.jit(function).lower(x, x).compile().memory_analysis()
     assert memory.temp_size_in_bytes < x.size // 4
 
 
-@pytest.mark.slow
-def test_a_change_past_2_to_the_31_elements():
-    x = jnp.zeros((2**16 + 1, 2**15), jnp.int8)
-    assert not equal(x, x.at[-1, -1].set(1))
-    assert equal(x, x)
-
-
-def _upstream_array(rng, described):
+def draw_as_described(rng, described):
     dtype, shape, (low, high) = (
         jnp.dtype(described["dtype"]),
         described["shape"],
@@ -248,10 +145,10 @@ def _upstream_array(rng, described):
 
 @pytest.mark.parametrize("case", upstream_cases("tensor_equal_cases.json"))
 @pytest.mark.thorough
-def test_upstream_case(case):
+def test_canns_case(case):
     rng = np.random.default_rng(0)
-    x, y = _upstream_array(rng, case["x"]), _upstream_array(rng, case["y"])
+    x, y = draw_as_described(rng, case["x"]), draw_as_described(rng, case["y"])
     assert equal(x, y) == np.array_equal(x, y)
     assert equal(x, x.copy())
     for position in (0, x.size // 2, x.size - 1):
-        assert not equal(x, with_byte_changed(x, position))
+        assert not equal(x, with_bits_flipped(x, position))
