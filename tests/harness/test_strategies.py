@@ -28,9 +28,9 @@ from jax_ascend_ops.harness import cases, suite
 from jax_ascend_ops.pallas import compat
 from jax_ascend_ops.pallas.backends.cpu import host
 from tests.harness.support import calls_in, calls_of_all_cases
-from tests.support import cpu_kernels
+from tests.support import on_cpu_only
 
-pytestmark = [pytest.mark.thorough, cpu_kernels]
+pytestmark = [pytest.mark.thorough, on_cpu_only]
 
 
 class Reached(typing.NamedTuple):
