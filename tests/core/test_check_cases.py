@@ -8,7 +8,7 @@ from jax_ascend_ops.harness.check import check_case
 from tests.core.operators import for_each_operator, has_empty_array, numpy_arrays
 from tests.support import CPU_KERNEL, KERNELS, XLA_AND_CPU, assert_matches
 
-# Larger cases exist to reach a strategy of XLA's path, and take the GPU interpreter minutes.
+# Larger cases exist to reach a strategy on the CPU, and take the GPU interpreter minutes.
 MAX_INTERPRETED_ELEMENTS = 2**18
 
 

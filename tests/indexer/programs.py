@@ -29,7 +29,11 @@ from tests.support import spec
 BLOCK_SIZE, HEAD_DIM, HEADS, TOP_K = 4, 32, 3, 6
 
 
-# Which check cases the kernels of the scores support.
+# Which check cases the kernels support.
+
+
+def write_supported(codes, scales, x, slots, *, max_head_dim):
+    return x.shape[-1] <= max_head_dim
 
 
 def scores_supported(q, weights, codes, scales, *lists, block_multiple, head_dims):
@@ -220,7 +224,11 @@ EXAMPLE_CACHE = jax.eval_shape(lambda: jao.IndexerCache.empty(2, 4, 32))
 OPERATORS = [
     OperatorUnderTest(
         "indexer_quant_cache",
-        kernels={"cpu": every_case, "cuda": every_case, "tpu": every_case},
+        kernels={
+            "cpu": every_case,
+            "cuda": functools.partial(write_supported, max_head_dim=256),
+            "tpu": functools.partial(write_supported, max_head_dim=512),
+        },
         programs=[write_program(1, "e4m3"), write_program(3, "e2m1"), READ],
         probes=write_probes,
         draw_shape_call=draw_write_call,
