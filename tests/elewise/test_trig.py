@@ -150,6 +150,21 @@ def test_one_large_angle_among_many_small_ones(outlier, implementation):
     assert_matches(run("sin", x, implementation), expected, Tolerance(ulps=4))
 
 
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+def test_a_lone_angle_just_past_huge_gets_the_slow_reduction(implementation):
+    """The fast reduction is still nearly right there, so only the last bits show which one ran."""
+    angles = np.linspace(trig.HUGE, 1.01 * trig.HUGE, 64, dtype=np.float32)
+    x = np.full((256, 257), 1e30, np.float32)
+    x[0, : angles.size] = angles
+    among_huge = run("sin", x, implementation)[0, : angles.size]
+    alone = []
+    for angle in angles:
+        x = np.full((256, 257), 0.5, np.float32)
+        x[200, 3] = angle
+        alone.append(run("sin", x, implementation)[200, 3])
+    assert_matches(np.float32(alone), among_huge)
+
+
 @both_functions
 def test_the_branch_free_polynomial_of_the_xla_path_on_tpus(name):
     x = np.concatenate([near_zeros(1000), HARDEST])
