@@ -17,7 +17,7 @@ import jax_ascend_ops as jao
 from jax_ascend_ops.core.implementations import IMPLEMENTATIONS
 from jax_ascend_ops.testing.comparison import EXACT, Tolerance
 from tests.bag import oracle
-from tests.bag.support import draw_sharded_call, thorough
+from tests.bag.support import MODES, draw_sharded_call, thorough
 from tests.core.meshes import AXIS_TYPES, collectives, mesh_of
 from tests.core.programs import CLOSE, with_gradients
 from tests.sampling import sample_product
@@ -35,26 +35,25 @@ def shard_first_axis(table, mesh, axis_name="rows"):
     return jax.device_put(table, NamedSharding(mesh, P(axis_name)))
 
 
+# Two dtypes and sets of options for each mode.
+VARIANTS = {
+    "sum": [(np.float32, {"scale_grad_by_freq": True, "padding_idx": 0}), (np.float32, {})],
+    "mean": [(jnp.bfloat16, {"padding_idx": 7}), (np.float32, {})],
+    "max": [(np.float32, {"padding_idx": -1}), (np.float16, {"include_last_offset": True})],
+}
+
+
 @pytest.mark.parametrize("implementation", [None, *thorough("reference", "xla")])
-@pytest.mark.parametrize(
-    ("dtype", "options"),
-    [
-        (jnp.bfloat16, {"mode": "mean", "padding_idx": 7}),
-        *thorough(
-            pytest.param(np.float32, {"mode": "max", "padding_idx": -1}),
-            pytest.param(np.float32, {"mode": "sum", "scale_grad_by_freq": True, "padding_idx": 0}),
-            pytest.param(np.float16, {"mode": "max", "include_last_offset": True}),
-            pytest.param(np.float32, {"mode": "mean"}),
-        ),
-    ],
-)
-@sample_product(1, axis_type=AXIS_TYPES)
-def test_a_table_sharded_by_rows(dtype, options, axis_type, implementation):
+@pytest.mark.parametrize("mode", MODES)
+@sample_product(1, variant=[0, 1], axis_type=AXIS_TYPES)
+def test_a_table_sharded_by_rows(mode, variant, axis_type, implementation):
+    dtype, options = VARIANTS[mode][variant]
+    options = {"mode": mode, **options}
     mesh = mesh_of(axis_type, rows=4)
     cotangent, table, indices, offsets = draw_sharded_call(dtype)
     if "include_last_offset" in options:  # The last two indices are then in no bag.
         offsets = np.append(offsets[:-1], [33, 33])
-    weights = np.linspace(-2, 2, len(indices), dtype=dtype) if options["mode"] == "sum" else None
+    weights = np.linspace(-2, 2, len(indices), dtype=dtype) if mode == "sum" else None
 
     def bag(table, weights):
         keywords = {"per_sample_weights": weights, "implementation": implementation, **options}
@@ -75,7 +74,7 @@ def test_a_table_sharded_by_rows(dtype, options, axis_type, implementation):
     # Half an ULP means that a 16-bit result is rounded only once.
     tolerance = CLOSE if dtype == np.float32 else Tolerance(ulps=0.5)
     expected = oracle.forward(table, indices, offsets, **options)[0]
-    assert_matches(y, expected.astype(dtype), EXACT if options["mode"] == "max" else tolerance)
+    assert_matches(y, expected.astype(dtype), EXACT if mode == "max" else tolerance)
     assert_matches(d_table, gradients[0].astype(dtype), tolerance)
     if weights is not None:
         assert_matches(d_weights, gradients[1].astype(dtype), tolerance)

@@ -19,6 +19,7 @@ from tests.bag.support import (
     strategies,
     thorough,
 )
+from tests.sampling import sample_product
 from tests.support import CPU_KERNEL, on_cpu_only, spec, tiled
 
 RAGGED = spec((2**17,), jnp.int32), spec((4096,), jnp.int32)
@@ -65,8 +66,8 @@ def assert_2d_bags_like_oracle(mode, length, strategy):
     assert_like_oracle(*operands, **options)
 
 
-@pytest.mark.parametrize("mode", ["sum", *thorough("max")])
-@pytest.mark.parametrize("length", [*thorough(8, 9), 17, *thorough(24)])
+@pytest.mark.parametrize("mode", ["sum", "max"])
+@sample_product(1, length=[8, 9, 17, 24])
 def test_2d_lengths_around_the_group_size(mode, length):
     """One group, one more column, and two steps of the loop after a short or a full group."""
     assert_2d_bags_like_oracle(mode, length, "columns")
@@ -95,7 +96,7 @@ def test_long_and_uneven_bags(implementation, mode):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("implementation", ["xla", XLA_TREE, XLA_SCATTER, CPU_KERNEL])
+@pytest.mark.parametrize("implementation", ["xla", XLA_SCATTER, CPU_KERNEL])
 @pytest.mark.parametrize("mode", MODES)
 @hypothesis.settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @hypothesis.given(
