@@ -74,6 +74,10 @@ def _write_on_accelerator(
         # Neither Mosaic compiler can combine neighbouring elements, so for 4-bit codes the even
         # and the odd elements arrive as separate arrays.
         planes = [x[:, k::step] for k in range(step)]
+        if interpret and step == 2:
+            # If XLA fuses these slices with a kernel's padding, some CPUs pass bfloat16 through
+            # float32, and flush its subnormals on the way back.
+            planes = lax.optimization_barrier(planes)
         new_cache, new_scales = write_rows(
             quantiser.for_keys_of(x.dtype),
             tiling,

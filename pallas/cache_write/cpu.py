@@ -48,15 +48,13 @@ def write_rows(
     def load_strip(
         x_ref: jax.Ref, token: jax.Array, group: jax.Array, strip: jax.Array
     ) -> jax.Array:
-        return x_ref[token, pl.ds((group * strips_per_group + strip) * _STRIP, _STRIP)].astype(
-            jnp.float32
-        )
+        start = (group * strips_per_group + strip) * _STRIP
+        return x_ref[token, pl.ds(start, _STRIP)].astype(jnp.float32)
 
     def find_amax(x_ref: jax.Ref, token: jax.Array, group: jax.Array) -> jax.Array:
         def include_strip(strip: jax.Array, amax: jax.Array) -> jax.Array:
-            return jnp.maximum(
-                amax, quantising.magnitude_bits(load_strip(x_ref, token, group, strip))
-            )
+            sizes = quantising.magnitude_bits(load_strip(x_ref, token, group, strip))
+            return jnp.maximum(amax, sizes)
 
         return loops.fold(0, strips_per_group, include_strip, jnp.zeros(_STRIP, jnp.int32)).max()
 
@@ -95,9 +93,8 @@ def write_rows(
                 if codes_per_byte == 2:
                     pairs = lax.bitcast_convert_type(codes.reshape(-1, 2), jnp.uint16)
                     codes = (pairs | (pairs >> 4)).astype(jnp.uint8)
-                cache_ref[
-                    slot, pl.ds((group * strips_per_group + strip) * codes.size, codes.size)
-                ] = codes
+                start = (group * strips_per_group + strip) * codes.size
+                cache_ref[slot, pl.ds(start, codes.size)] = codes
 
         first, last = loops.span(block, tiling.tokens_per_block, tokens)
 

@@ -56,7 +56,7 @@ def write_rows(
     if (missing := per_block - slots.size) > 0:
         planes = [jnp.pad(plane, ((0, missing), (0, 0))) for plane in planes]
         slots = jnp.pad(slots, (0, missing), constant_values=-1)
-    strip = 32 // len(planes)
+    strip = 32 // len(planes)  # The bytes of 32 elements, which is one MX group.
     strips = [pl.ds(start, strip) for start in range(0, row_bytes, strip)]
     groups = [[each] for each in strips] if quantising.group else [strips]
     layout = _strip_layout(strip)

@@ -100,12 +100,12 @@ class _Tiles:
             @pl.when(leader >= 0)
             def _() -> None:
                 tile = self.buffers[leader]
-                along, across = (
+                slot_index, column = (
                     lax.broadcasted_iota(jnp.int32, tile.shape, axis)
                     for axis in (self.axis, 1 - self.axis)
                 )
-                is_slot = along == self._slot(token) & (self._slots_per_tile - 1)
-                is_new = is_slot & (across < count)
+                is_slot = slot_index == self._slot(token) & (self._slots_per_tile - 1)
+                is_new = is_slot & (column < count)
                 if tile.dtype == jnp.float32:
                     value = lax.bitcast_convert_type(new_bits(token), jnp.float32)
                     self.buffers[leader] = jnp.where(is_new, value, tile)
@@ -151,9 +151,8 @@ def write_rows(
         new_scales = factors = jnp.zeros(tile, jnp.int32)
         for number in range(groups):
             in_group = (column >= number * group_bytes) & (column < (number + 1) * group_bytes)
-            scale, factor = quantising.scale_and_factor(
-                jnp.where(in_group, sizes, 0).max(1, keepdims=True)
-            )
+            amax = jnp.where(in_group, sizes, 0).max(1, keepdims=True)
+            scale, factor = quantising.scale_and_factor(amax)
             new_scales = jnp.where(column == number, scale, new_scales)
             factors = jnp.where(in_group, factor, factors)
         codes = [quantising.codes(x, factors) << 4 * k for k, x in enumerate(keys)]
