@@ -43,7 +43,11 @@ def sort_key(bits: jax.Array, dtype: DTypeLike) -> jax.Array:
 
     A NaN's key lies beyond that of the infinity of its sign.
     """
-    size = magnitude(bits, dtype)
+    return sort_key_from_magnitude(bits, magnitude(bits, dtype))
+
+
+def sort_key_from_magnitude(bits: jax.Array, size: jax.Array) -> jax.Array:
+    """`sort_key`, for a caller that has already computed the `magnitude` of `bits`."""
     return jnp.where(bits < 0, -size, size)
 
 

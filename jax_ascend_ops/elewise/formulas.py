@@ -33,7 +33,7 @@ def exact_comparison(compare: Callable[[jax.Array, jax.Array], jax.Array]) -> Fo
         if not casts.is_float(x.dtype):
             return compare(x, y)
         magnitudes = [floats.magnitude(floats.to_bits(each), x.dtype) for each in (x, y)]
-        keys = [floats.sort_key(floats.to_bits(each), x.dtype) for each in (x, y)]
+        keys = map(floats.sort_key_from_magnitude, map(floats.to_bits, (x, y)), magnitudes)
         # A NaN has a magnitude above infinity's, and makes every comparison false.
         return compare(*keys) & (jnp.maximum(*magnitudes) <= floats.bits_of(np.inf, x.dtype))
 

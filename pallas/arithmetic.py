@@ -1,1 +1,0 @@
-"""The forms in which kernels are given their arithmetic."""
