@@ -114,3 +114,17 @@ def test_any_offsets_and_tail(implementation, mode, cuts, indices):
         padding_idx=1,
         implementation=implementation,
     )
+
+
+def test_the_tree_makes_enough_passes_for_its_longest_bag():
+    """A pass merges 8 groups, so the 9th and the 65th each need one more. Groups have 2 rows."""
+    table, indices, _ = draw_bags([140], 140, 3)
+    for groups in (8, 9, 64, 65):
+        assert_like_oracle(
+            table,
+            indices,
+            [0, 2 * groups],
+            mode="sum",
+            include_last_offset=True,
+            implementation=tiled("xla", strategy="tree", group=2),
+        )
