@@ -80,12 +80,15 @@ def test_every_magnitude(mode, element_format, dtype, options, implementation):
     ],
 )
 def test_each_strategy_of_xla(strategy, device, mode, element_format, width):
-    x, slots = keys_of_every_magnitude(40, width, np.float32), np.arange(40)
-    cache = jax.eval_shape(lambda: jao.IndexerCache.empty(10, 4, width, quant_mode=mode))
+    """Each column holds the largest element of one key, so no part of a row can be overlooked."""
+    x = np.random.default_rng(0).standard_normal((width, width), np.float32)
+    np.fill_diagonal(x, 100)
+    slots = np.arange(width)
+    cache = jax.eval_shape(lambda: jao.IndexerCache.empty(width // 4, 4, width, quant_mode=mode))
     write = functools.partial(jao.IndexerCache.write, implementation="xla")
     assert jao.explain(write, cache, x, slots, device=device)[0].tiling.strategy == strategy
     forced = tiled("xla", strategy=strategy)
-    assert_writes_like_oracle(x, slots, 40, mode, element_format, forced)
+    assert_writes_like_oracle(x, slots, width, mode, element_format, forced)
 
 
 @pytest.mark.parametrize("implementation", NOT_INTERPRETED)
