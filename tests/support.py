@@ -1,4 +1,4 @@
-"""What many test modules share."""
+"""Lists of implementations, marks and helpers that many test modules share."""
 
 import json
 import pathlib
@@ -26,10 +26,9 @@ GPU_KERNELS += [name for name in compiled_implementations() if name == "pallas_g
 TPU_KERNELS = ["interpret_tpu"] + [
     name for name in compiled_implementations() if name == "pallas_tpu"
 ]
-KERNELS = GPU_KERNELS + TPU_KERNELS
-EVERY_IMPLEMENTATION = ["reference", "xla", *KERNELS]
-# For the operators that have a CPU kernel.
-EVERY_AND_CPU = [*EVERY_IMPLEMENTATION, CPU_KERNEL]
+ACCELERATOR_KERNELS = GPU_KERNELS + TPU_KERNELS
+ALL_BUT_THE_CPU_KERNEL = ["reference", "xla", *ACCELERATOR_KERNELS]
+EVERY_IMPLEMENTATION = [*ALL_BUT_THE_CPU_KERNEL, CPU_KERNEL]
 XLA_AND_CPU = ["xla", CPU_KERNEL]
 
 
@@ -47,11 +46,11 @@ def spec(shape, dtype=jnp.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def upstream_cases(name, key="cases"):
-    """Upstream's case list as parameters. It is kept outside the repository."""
+def cann_cases(name, key="cases"):
+    """CANN's test cases as parameters. Their files are kept outside the repository."""
     path = VECTORS / name
     if not path.exists():
-        reason = f"upstream's {name} is not in ../shared/vectors"
+        reason = f"{name} is not in ../shared/vectors"
         return [pytest.param(None, marks=pytest.mark.skip(reason=reason))]
     cases = json.loads(path.read_text())[key]
     if isinstance(cases, dict):

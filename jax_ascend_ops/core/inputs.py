@@ -4,7 +4,6 @@ They take most of the time of an eager call on small arrays, so each tests for t
 """
 
 import functools
-from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +16,10 @@ FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16, jnp.
 _ARRAY_TYPES: set[type] = set()  # A cache, because `isinstance(x, jax.Array)` is slow.
 
 
-def as_array(name: str, value: object) -> Array:
+def as_array(name: str, value: Any) -> Array:
     """`value` as a JAX or NumPy array. NumPy stays on the host, so 64-bit values stay whole."""
-    if type(value) in _ARRAY_TYPES and isinstance(cast(jax.Array, value).dtype, np.dtype):
-        return cast(jax.Array, value)
+    if type(value) in _ARRAY_TYPES and isinstance(value.dtype, np.dtype):
+        return value
     if isinstance(value, jax.Array):
         if not isinstance(value.dtype, np.dtype):
             raise TypeError(f"{name} must be an array of numbers; got dtype {value.dtype}")
@@ -78,8 +77,8 @@ def as_flag(name: str, value: object) -> bool:
     raise TypeError(f"{name} must be True or False; got {value!r}")
 
 
-def is_traced(value: object) -> bool:
-    return _is_tracer_type(cast(type, value.__class__))
+def is_traced(value: Any) -> bool:
+    return _is_tracer_type(value.__class__)
 
 
 @functools.cache

@@ -61,6 +61,8 @@ def check_case(
     on_output: Callable[[CaseOutput], None] = lambda output: None,
 ) -> Outcome:
     """Compares one implementation with the reference. If it runs, `on_output` gets its output."""
+    if Request.of(implementation).interpreted and case.is_too_large_to_interpret:
+        return Outcome("declined", "this case is too large to interpret in reasonable time")
 
     def judge(output: CaseOutput) -> Comparison:
         on_output(output)

@@ -25,6 +25,7 @@ Timed: TypeAlias = Callable[[], object]
 
 _BYTES_TO_EVICT_CACHES = 2**27
 _MAX_INPUT_SETS = 4096
+_MAX_INTERPRETED_ELEMENTS = 2**18
 _MAX_RANDOM_DRAWS = 4_000_037  # Prime, so that repeated values do not line up with rows.
 
 
@@ -49,6 +50,11 @@ class Case:
     differentiable: tuple[int, ...] = ()
     gradient_tolerance: Tolerance = EXACT
     transformed: bool = False
+
+    @property
+    def is_too_large_to_interpret(self) -> bool:
+        """Such a case exists to reach a strategy on a CPU, and takes an interpreter minutes."""
+        return any(x.size > _MAX_INTERPRETED_ELEMENTS for x in self.make(generator(self.name, 0)))
 
     def arrays(self, seed: int = 0) -> list[jax.Array]:
         """The case's inputs, on the default device."""

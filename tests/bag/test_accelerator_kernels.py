@@ -17,7 +17,7 @@ from tests.bag.support import (
     strategies,
     weights_if_sum,
 )
-from tests.support import GPU_KERNELS, KERNELS, TPU_KERNELS, spec, tiled
+from tests.support import ACCELERATOR_KERNELS, GPU_KERNELS, TPU_KERNELS, spec, tiled
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
@@ -77,7 +77,7 @@ def test_the_tpu_kernel_is_supported_but_never_chosen():
 
 @pytest.mark.thorough
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("implementation", KERNELS)
+@pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
 def test_kernels_in_64_bit_mode(implementation):
     table, indices, bounds = draw_bags([3, 0, 2], 5, 128)
     assert_like_oracle(table, indices, bounds[:-1], mode="max", implementation=implementation)
@@ -86,7 +86,7 @@ def test_kernels_in_64_bit_mode(implementation):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("implementation", KERNELS)
+@pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
 def test_the_gradient_of_a_kernels_maximum(implementation):
     call = draw_gradient_call("max", np.float32, rows=9, by_frequency=True, width=128)
     assert_gradients_like_oracle(*call, implementation)

@@ -4,14 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.bag.support import MODES, assert_like_oracle
-from tests.sampling import sample_product
-from tests.support import cpu_kernels, upstream_cases
+from tests.bag.support import assert_like_oracle
+from tests.support import XLA_AND_CPU, cann_cases
 
 pytestmark = pytest.mark.thorough
 
-CASES = upstream_cases("embedding_bag_cases.json")
-PARTS = 12
+CASES = cann_cases("embedding_bag_cases.json")
 
 
 def draw_array(rng, described):
@@ -25,7 +23,9 @@ def draw_array(rng, described):
     return rng.uniform(low, high, described["shape"]).astype(dtype)
 
 
-def assert_case_like_oracle(case, implementation):
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+@pytest.mark.parametrize("case", CASES)
+def test_canns_case(case, implementation):
     rng = np.random.default_rng(0)
     weight, indices, offsets, weights = (
         case[name] and draw_array(rng, case[name])
@@ -52,20 +52,3 @@ def assert_case_like_oracle(case, implementation):
         absolute=1e-6 * longest * float(np.abs(weight.astype(np.float32)).max()),
         implementation=implementation,
     )
-
-
-@cpu_kernels
-@pytest.mark.parametrize("case", CASES)
-def test_the_cpu_kernel(case):
-    assert_case_like_oracle(case, "pallas_cpu")
-
-
-@pytest.mark.parametrize("mode", MODES)
-@sample_product(1, part=range(PARTS))
-def test_xla(mode, part):
-    """XLA takes over a second to compile each case, so a run takes only some of each mode's."""
-    cases = [param.values[0] for param in CASES]
-    if None in cases:
-        pytest.skip("CANN's cases are not in ../shared/vectors")
-    for case in [case for case in cases if case["mode"] == mode][part::PARTS]:
-        assert_case_like_oracle(case, "xla")

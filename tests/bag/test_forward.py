@@ -18,16 +18,16 @@ from tests.bag.support import (
     thorough,
 )
 from tests.sampling import sample_product
-from tests.support import GPU_KERNELS, KERNELS, XLA_AND_CPU, assert_matches
+from tests.support import ACCELERATOR_KERNELS, GPU_KERNELS, XLA_AND_CPU, assert_matches
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
 # The interpreters are slow, so outside CI only the worked example runs on them.
-IMPLEMENTATIONS = ["reference", *XLA_AND_CPU, *thorough(*KERNELS)]
+IMPLEMENTATIONS = ["reference", *XLA_AND_CPU, *thorough(*ACCELERATOR_KERNELS)]
 WITH_XLA_TREE = [*IMPLEMENTATIONS, *thorough(XLA_TREE)]
 
 
-@pytest.mark.parametrize("implementation", ["reference", *XLA_AND_CPU, *KERNELS])
+@pytest.mark.parametrize("implementation", ["reference", *XLA_AND_CPU, *ACCELERATOR_KERNELS])
 @pytest.mark.parametrize("mode", [*thorough("sum"), "mean", "max"])
 def test_worked_example(implementation, mode):
     weight = repeat_columns(np.float32([[1, 8], [3, 2], [3, 5], [-1, -4], [7, 0]]))

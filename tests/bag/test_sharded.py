@@ -21,7 +21,7 @@ from tests.bag.support import MODES, draw_sharded_call, thorough
 from tests.core.meshes import AXIS_TYPES, collectives, mesh_of
 from tests.core.programs import CLOSE, with_gradients
 from tests.sampling import sample_product
-from tests.support import CPU_KERNEL, KERNELS, ROOT, assert_matches, on_cpu_only, spec
+from tests.support import ACCELERATOR_KERNELS, CPU_KERNEL, ROOT, assert_matches, on_cpu_only, spec
 
 pytestmark = on_cpu_only
 
@@ -84,7 +84,7 @@ def test_a_table_sharded_by_rows(mode, variant, axis_type, implementation):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("implementation", ["reference", "xla", *KERNELS, CPU_KERNEL])
+@pytest.mark.parametrize("implementation", ["reference", "xla", *ACCELERATOR_KERNELS, CPU_KERNEL])
 def test_the_maximum_is_exact_across_devices(implementation):
     """Each column's candidates are on different devices."""
     nan, tiny = np.nan, 1e-45
@@ -109,7 +109,7 @@ def test_the_maximum_is_exact_across_devices(implementation):
     assert_matches(gradient, np.float32(expected))
 
 
-@pytest.mark.parametrize("implementation", [*KERNELS, CPU_KERNEL])
+@pytest.mark.parametrize("implementation", [*ACCELERATOR_KERNELS, CPU_KERNEL])
 @pytest.mark.thorough
 def test_a_kernel_on_each_device(implementation):
     _, table, indices, offsets = draw_sharded_call(jnp.bfloat16, width=128)

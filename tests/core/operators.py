@@ -17,9 +17,9 @@ OPERATORS = [operator for operators in FAMILIES.values() for operator in operato
 
 
 def check_cases(operator):
-    """The cases that `python -m jax_ascend_ops check` runs for the operator, and its extra ones."""
+    """The cases that `python -m jax_ascend_ops check` runs for the operator."""
     suites = [suite for suite in all_suites() if suite.operator == operator.name]
-    return [*(case for suite in suites for case in suite.cases), *operator.extra_cases]
+    return [case for suite in suites for case in suite.cases]
 
 
 @functools.cache

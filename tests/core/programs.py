@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from jax.typing import DTypeLike
 
 from jax_ascend_ops.core.types import Extent, Shape
-from jax_ascend_ops.harness.suite import Case
 from jax_ascend_ops.testing.comparison import Tolerance
 from tests.support import assert_matches
 
@@ -177,12 +176,10 @@ class OperatorUnderTest:
             `infer_shapes` does not accept.
         shape_examples: Pairs of arguments of `infer_shapes`, and its result.
         shape_errors: Pairs of arguments of `infer_shapes`, and a pattern of the error message.
-        extra_cases: Cases that the tests run in addition to those of its `Suite`.
         variants: Other public functions that run the same operator and share its shape rule.
         transformed_like: An operator with the same code path and derivative rule, which the tests
             of transformations run in the place of this one.
         gpu_kernel_has_barriers: If so, the GPU interpreter cannot run it inside `shard_map`.
-        interpreters_have_gradients: Whether `jax.grad` works with an interpreter named.
         reference_is_plain_jax: Whether its cases answer "reference" without calling the operator.
             Transforming those would only test JAX.
         is_quick: Whether it is so cheap that the default test run includes all its tests.
@@ -195,10 +192,8 @@ class OperatorUnderTest:
     draw_shape_call: Callable[..., ShapeCall] | None
     shape_examples: Sequence[tuple[Mapping[str, object], Mapping[str, Shape]]] = ()
     shape_errors: Sequence[tuple[Mapping[str, object], str]] = ()
-    extra_cases: Sequence[Case] = ()
     variants: tuple[str, ...] = ()
     transformed_like: str | None = None
     gpu_kernel_has_barriers: bool = False
-    interpreters_have_gradients: bool = True
     reference_is_plain_jax: bool = False
     is_quick: bool = False

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 import jax_ascend_ops as jao
 from tests.core.operators import OPERATORS
-from tests.support import upstream_cases
+from tests.support import cann_cases
 
 UNKNOWN_EXTENT, UNKNOWN_RANK = -1, (-2,)
 
 
-@pytest.mark.parametrize("case", upstream_cases("embedding_bag_cases.json", "infershape_cases"))
+@pytest.mark.parametrize("case", cann_cases("embedding_bag_cases.json", "infershape_cases"))
 def test_canns_cases(case):
     arguments = {name: x for name, x in case.items() if name not in ("id", "source", "expect")}
     shapes = jao.infer_shapes("embedding_bag", **arguments)

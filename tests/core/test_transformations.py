@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jax_ascend_ops.core.operator import Request
 from tests.core.meshes import AXIS_TYPES
 from tests.core.operators import for_each_operator, has_empty_array, numpy_arrays
-from tests.support import CPU_KERNEL, KERNELS, assert_matches, on_cpu_only
+from tests.support import ACCELERATOR_KERNELS, CPU_KERNEL, assert_matches, on_cpu_only
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
@@ -43,12 +43,6 @@ def cases_with_several_operands(operator, implementation, cases):
     cases = [case for case in cases if len(numpy_arrays(case)) > 1]
     # An interpreter loops over the batch whatever the case, so one case is enough for it.
     return cases[:1] if Request.of(implementation).interpreted else cases
-
-
-def without_unsupported_gradients(operator, case, implementation):
-    if Request.of(implementation).interpreted and not operator.interpreters_have_gradients:
-        return dataclasses.replace(case, differentiable=())
-    return case
 
 
 def results_and_gradients(case, implementation):
@@ -136,10 +130,9 @@ def test_checkpoint_in_vmap_in_scan_in_shard_map(operator, case, implementation)
     assert_maps_correctly(case, function, [jax.vmap, scan, shard_map])
 
 
-@for_each_operator(KERNELS, first_case)
+@for_each_operator(ACCELERATOR_KERNELS, first_case)
 def test_gpu_and_tpu_kernels_in_vmap_in_scan_in_shard_map(operator, case, implementation):
     """There is no checkpoint here, because the interpreters do not work under it."""
-    case = without_unsupported_gradients(operator, case, implementation)
     function, maps = results_and_gradients(case, implementation), [jax.vmap, scan, shard_map]
     if implementation == "interpret_gpu" and operator.gpu_kernel_has_barriers:
         with pytest.raises(NotImplementedError, match="barriers on several devices"):
@@ -154,9 +147,10 @@ def test_the_automatic_choice_in_scan_in_shard_map(operator, case, implementatio
     assert_maps_correctly(case, results_and_gradients(case, implementation), [scan, shard_map])
 
 
-@for_each_operator([*PORTABLE, CPU_KERNEL, *KERNELS], cases_with_several_operands, sample=1)
+@for_each_operator(
+    [*PORTABLE, CPU_KERNEL, *ACCELERATOR_KERNELS], cases_with_several_operands, sample=1
+)
 def test_nested_vmap_with_a_shared_first_operand(operator, case, implementation):
-    case = without_unsupported_gradients(operator, case, implementation)
     shared = case.arrays()[0]
     inputs = [[shared, *case.arrays(seed)[1:]] for seed in range(BATCH**2)]
     function = functools.partial(results_and_gradients(case, implementation), shared)

@@ -12,8 +12,8 @@ from tests.elewise.oracle import BF16, F16, F32, FLOATS, expected
 from tests.elewise.support import check, draw, every_16_bit_value
 from tests.sampling import sample_cases, sample_product
 from tests.support import (
+    ALL_BUT_THE_CPU_KERNEL,
     CPU_KERNEL,
-    EVERY_AND_CPU,
     EVERY_IMPLEMENTATION,
     GPU_KERNELS,
     assert_matches,
@@ -26,7 +26,7 @@ from tests.support import (
 pytestmark = pytest.mark.usefixtures("no_races")
 
 
-@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
+@pytest.mark.parametrize("implementation", ALL_BUT_THE_CPU_KERNEL)
 def test_static_scales_round_ties_to_even_and_saturate(implementation):
     x = np.float16(
         [0.5, 1.5, 2.5, -0.5, -1.5, 126.5, 127.5, 200, np.inf, -127.5, -128.5, -np.inf, np.nan]
@@ -38,7 +38,7 @@ def test_static_scales_round_ties_to_even_and_saturate(implementation):
     assert_matches(got, codes.clip(-127))
 
 
-@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
+@pytest.mark.parametrize("implementation", ALL_BUT_THE_CPU_KERNEL)
 def test_dequantising_does_not_wrap_and_saturates(implementation):
     q, offset = np.int8([127, -128, 127, -128]), np.int8([-128, 127, 0, 0])
     scale = np.float16([1, 1, 1000, 1000])
@@ -46,7 +46,7 @@ def test_dequantising_does_not_wrap_and_saturates(implementation):
     assert_matches(got, np.float16([255, -255, 65504, -65504]))
 
 
-@pytest.mark.parametrize("implementation", EVERY_AND_CPU)
+@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
 def test_dynamic_quant_rounds_ties_away_from_zero(implementation):
     x = np.float16([[0.5, 1.5, 2.5, -0.5, -126.5, 127], [-127, 0, 0, 0, 0, 0.4998], [0] * 6])
     codes = np.int8([[1, 2, 3, -1, -127, 127], [-127, 0, 0, 0, 0, 0], [0] * 6])
@@ -67,7 +67,7 @@ def test_the_offset_is_added_before_the_code_is_rounded():
     assert elewise.quant(np.float32(x), 1, 100).tolist() == [101, 100]
 
 
-@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
+@pytest.mark.parametrize("implementation", ALL_BUT_THE_CPU_KERNEL)
 def test_the_product_is_rounded_before_the_offset_is_added(implementation):
     """These products round to exactly n + 0.5, so a fused multiply-add would give other codes."""
     scale, offset = np.float32(0.3), -1000
@@ -98,7 +98,7 @@ def test_an_empty_offset_means_zero():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("implementation", EVERY_AND_CPU)
+@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
 @pytest.mark.parametrize(
     ("shape", "asymmetric"), [((2, 35, 100), False), ((3, 1162), True), ((5, 3), True)], ids=str
 )

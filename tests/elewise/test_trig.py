@@ -16,7 +16,7 @@ from tests.elewise.oracle import BF16, F16, F32
 from tests.elewise.support import every_16_bit_value, with_few_blocks
 from tests.sampling import sample_product
 from tests.support import (
-    EVERY_AND_CPU,
+    EVERY_IMPLEMENTATION,
     GPU_KERNELS,
     TPU_KERNELS,
     XLA_AND_CPU,
@@ -99,7 +99,7 @@ def test_every_finite_float32(name, implementation, exponent):
 
 @both_functions
 @pytest.mark.thorough
-@pytest.mark.parametrize("implementation", EVERY_AND_CPU)
+@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 def test_every_16_bit_value(name, implementation, dtype):
     """With -s, it prints the worst error."""
@@ -114,7 +114,7 @@ def test_every_16_bit_value(name, implementation, dtype):
 
 
 @pytest.mark.parametrize("name", ["sin", pytest.param("cos", marks=pytest.mark.thorough)])
-@pytest.mark.parametrize("implementation", EVERY_AND_CPU)
+@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
 def test_hard_and_special_values(name, implementation):
     tiny = np.float32([0.0, -0.0, 1e-45, -1e-40, 1.2e-38, -1e-10])
     not_finite = np.float32([np.inf, -np.inf, np.nan])
@@ -264,7 +264,7 @@ def test_first_and_second_derivatives():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("implementation", EVERY_AND_CPU)
+@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
 def test_first_and_second_derivatives_on_each_implementation(implementation):
     check_derivatives(implementation)
 

@@ -14,8 +14,8 @@ from tests.elewise.oracle import BF16, CALLS, F16, F32, I32, expected
 from tests.elewise.support import check, draw, every_16_bit_value, with_few_blocks
 from tests.sampling import sample_product
 from tests.support import (
-    EVERY_IMPLEMENTATION,
-    KERNELS,
+    ACCELERATOR_KERNELS,
+    ALL_BUT_THE_CPU_KERNEL,
     assert_matches,
     cpu_kernels,
     needs_gpu_kernels,
@@ -48,13 +48,13 @@ def test_every_dtype_on_the_cpu_kernels(name):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("implementation", ["reference", *KERNELS])
+@pytest.mark.parametrize("implementation", ["reference", *ACCELERATOR_KERNELS])
 @pytest.mark.parametrize("name", elewise.__all__)
 def test_every_dtype_on_the_other_implementations(name, implementation):
     check_every_dtype(name, implementation)
 
 
-@pytest.mark.parametrize("implementation", KERNELS)
+@pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
 @sample_product(
     3,
     shapes=[
@@ -89,7 +89,7 @@ def test_a_broadcast_operand_is_not_expanded_for_the_kernel(platform, kernel, sh
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
+@pytest.mark.parametrize("implementation", ALL_BUT_THE_CPU_KERNEL)
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 @np.errstate(invalid="ignore")
 def test_every_16_bit_value(implementation, dtype):
@@ -114,7 +114,7 @@ def test_every_16_bit_value(implementation, dtype):
     check("quant", x, input_scale=0.37, input_offset=5, implementation=forced)
 
 
-@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
+@pytest.mark.parametrize("implementation", ALL_BUT_THE_CPU_KERNEL)
 def test_comparisons_are_exact_for_subnormals(implementation):
     x = np.float32([1e-45, -1e-45, 0.0, -0.0, 3e-45, 1.2e-38, np.nan, -np.inf])
     for name in ("less", "greater", "equal"):

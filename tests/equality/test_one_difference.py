@@ -11,7 +11,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 import jax_ascend_ops as jao
 from tests.equality.support import FLOATS, INTEGERS, equal, with_bits_flipped
 from tests.sampling import sample_product
-from tests.support import GPU_KERNELS, KERNELS, TPU_KERNELS, cpu_kernels, on_cpu_only, tiled
+from tests.support import (
+    ACCELERATOR_KERNELS,
+    GPU_KERNELS,
+    TPU_KERNELS,
+    cpu_kernels,
+    on_cpu_only,
+    tiled,
+)
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
@@ -128,7 +135,7 @@ def test_the_tpu_kernel_at_each_corner_of_a_block(implementation):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("implementation", KERNELS)
+@pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
 @pytest.mark.parametrize("dtype", [np.uint16, np.uint64, np.bool_])
 def test_the_accelerator_kernels_at_their_default_tiling(implementation, dtype):
     x = draw(140_001 if implementation in TPU_KERNELS else 5001, dtype)  # more than one block

@@ -11,16 +11,16 @@ import jax_ascend_ops as jao
 from tests.equality.support import FLOATS, equal, with_bits_flipped
 from tests.sampling import sample_product
 from tests.support import (
-    EVERY_AND_CPU,
+    EVERY_IMPLEMENTATION,
+    cann_cases,
     on_cpu_only,
     spec,
-    upstream_cases,
 )
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
 
-@pytest.mark.parametrize("implementation", EVERY_AND_CPU)
+@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
 @sample_product(2, dtype=FLOATS)
 def test_floats_compare_by_value(implementation, dtype):
     subnormal = float(jnp.finfo(dtype).smallest_subnormal)
@@ -143,7 +143,7 @@ def draw_as_described(rng, described):
     return rng.uniform(low, high, shape).astype(dtype)
 
 
-@pytest.mark.parametrize("case", upstream_cases("tensor_equal_cases.json"))
+@pytest.mark.parametrize("case", cann_cases("tensor_equal_cases.json"))
 @pytest.mark.thorough
 def test_canns_case(case):
     rng = np.random.default_rng(0)

@@ -15,7 +15,7 @@ import jax_ascend_ops as jao
 from jax_ascend_ops.fusion import partitioned
 from tests.fusion.support import CLOSE, FUSED, A, B, C, eighths, epilogue_ops, shared_input
 from tests.support import (
-    EVERY_IMPLEMENTATION,
+    ALL_BUT_THE_CPU_KERNEL,
     assert_matches,
     on_cpu_only,
     spec,
@@ -24,7 +24,7 @@ from tests.support import (
 pytestmark = pytest.mark.usefixtures("no_races")
 
 
-@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
+@pytest.mark.parametrize("implementation", ALL_BUT_THE_CPU_KERNEL)
 @pytest.mark.parametrize("template", ["UBFuse", "Common", "Fixpip"])
 def test_every_template_gives_the_same_result(template, implementation):
     a, b = (np.sign(x) for x in eighths((64, 64), (64, 64), dtype=jnp.bfloat16))
@@ -33,7 +33,7 @@ def test_every_template_gives_the_same_result(template, implementation):
     assert_matches(fused(a, b), shared_input(np.float64(a), np.float64(b)).astype(a.dtype))
 
 
-@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
+@pytest.mark.parametrize("implementation", ALL_BUT_THE_CPU_KERNEL)
 def test_what_runs_is_generated_from_the_task(monkeypatch, implementation):
     """A change to the tasks shows, except in the reference, which runs the unpartitioned graph."""
 

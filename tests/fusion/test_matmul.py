@@ -13,12 +13,12 @@ from jax_ascend_ops.core.choice import choose
 from jax_ascend_ops.core.device import NAMED_DEVICES
 from jax_ascend_ops.core.explain import equations_of
 from tests.fusion.support import BF16, SAME_VALUE, integers, thorough
-from tests.support import EVERY_IMPLEMENTATION, TPU_KERNELS, assert_matches, spec
+from tests.support import ALL_BUT_THE_CPU_KERNEL, TPU_KERNELS, assert_matches, spec
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
 
-@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
+@pytest.mark.parametrize("implementation", ALL_BUT_THE_CPU_KERNEL)
 @pytest.mark.parametrize(
     ("transpose_x1", "transpose_x2"),
     [(True, False), thorough(False, True), thorough(False, False), thorough(True, True)],
@@ -41,7 +41,7 @@ def test_transposes_bias_and_relu(implementation, transpose_x1, transpose_x2):
         assert_matches(got, expected.astype(np.float32), SAME_VALUE)
 
 
-@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
+@pytest.mark.parametrize("implementation", ALL_BUT_THE_CPU_KERNEL)
 def test_where_the_product_is_rounded(implementation):
     """bfloat16 rounds 257 to 256. `matmul` adds its bias before that, and `a @ b + c` after."""
     a, b, bias = np.array([[256, 1]], BF16), np.ones((2, 1), BF16), np.full(1, -256, BF16)

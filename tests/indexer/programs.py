@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ascend_ops as jao
-from jax_ascend_ops.harness.suite import Case
 from jax_ascend_ops.testing.comparison import EXACT, Tolerance
 from tests.core.programs import (
     EXTENTS,
@@ -46,16 +45,6 @@ SCORE_KERNELS = {
     "cuda": functools.partial(scores_supported, block_multiple=8, head_dims=(64, 128, 256)),
     "tpu": functools.partial(scores_supported, block_multiple=32, head_dims=(128, 256)),
 }
-
-
-def draw_kernel_sized_top_k(rng):
-    """Small integers, so that every implementation gets exactly the same scores and order."""
-    q, weights = rng.integers(-2, 3, (2, 1, HEADS, 128)), rng.integers(1, 4, (2, 1, HEADS))
-    codes = rng.integers(-2, 3, (3, 32, 1, 128)).astype(jnp.float8_e4m3fn).view(np.uint8)
-    scales = np.ones((3, 32, 1, 1), np.float32)
-    block_table, lengths = rng.integers(0, 3, (2, 2)), rng.integers(1, 65, 2)
-    lists = np.int32(block_table), np.int32(lengths)
-    return [np.float32(q), np.float32(weights), codes, scales, *lists]
 
 
 # Programs for export and sharding.
@@ -243,7 +232,6 @@ OPERATORS = [
         "indexer_scores",
         kernels=SCORE_KERNELS,
         gpu_kernel_has_barriers=True,
-        interpreters_have_gradients=False,
         programs=[
             Program(
                 "scores",
@@ -266,7 +254,6 @@ OPERATORS = [
         "lightning_indexer",
         kernels=SCORE_KERNELS,
         gpu_kernel_has_barriers=True,
-        extra_cases=[Case("a size that the kernels support", top_k, draw_kernel_sized_top_k)],
         programs=[Program("top k", top_k, expected_top_k, score_operands)],
         probes=functools.partial(
             reader_probes, "lightning_indexer", functools.partial(jao.lightning_indexer, top_k=4)

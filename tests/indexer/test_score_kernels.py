@@ -15,7 +15,7 @@ from tests.indexer.support import (
     thorough,
 )
 from tests.support import (
-    KERNELS,
+    ACCELERATOR_KERNELS,
     assert_matches,
     needs_gpu_kernels,
     spec,
@@ -33,7 +33,7 @@ each_device = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.parametrize("implementation", KERNELS)
+@pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
 @pytest.mark.parametrize(
     ("mode", "element_format", "size", "queries", "dtype"),
     [
@@ -60,7 +60,7 @@ def test_scores(implementation, mode, element_format, size, queries, dtype):
     assert_matches(scores, np.float32(expected), Tolerance(ulps=8, absolute=5e-5))
 
 
-@pytest.mark.parametrize("implementation", KERNELS)
+@pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
 @pytest.mark.thorough
 def test_a_kernel_is_differentiable(implementation):
     rng = np.random.default_rng(0)

@@ -20,7 +20,7 @@ import pytest
 import jax_ascend_ops as jao
 from jax_ascend_ops.testing.comparison import EXACT, compare
 from tests.indexer import oracle
-from tests.support import CPU_KERNEL, KERNELS, VECTORS, spec
+from tests.support import ACCELERATOR_KERNELS, CPU_KERNEL, VECTORS, spec
 
 INDEX, ARRAYS = VECTORS / "indexer_quant_cache.json", VECTORS / "indexer_quant_cache.npz"
 CASES = json.loads(INDEX.read_text())["cases"] if INDEX.exists() else {}
@@ -178,7 +178,7 @@ def test_vectors(signature, names, implementation):
     assert_vectors_pass(signature, names, implementation)
 
 
-@pytest.mark.parametrize("implementation", KERNELS)
+@pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
 @pytest.mark.parametrize(("signature", "names"), batches(lambda case: Signature.of(case).widened()))
 def test_vectors_on_an_accelerator_kernel(signature, names, implementation):
     """These compile slowest, so vectors of different widths share a call too."""

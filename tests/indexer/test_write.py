@@ -16,8 +16,8 @@ from tests.indexer.support import (
     write_arguments,
 )
 from tests.support import (
-    EVERY_AND_CPU,
-    KERNELS,
+    ACCELERATOR_KERNELS,
+    EVERY_IMPLEMENTATION,
     XLA_AND_CPU,
     assert_matches,
     tiled,
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("no_races")
 NOT_INTERPRETED = ["reference", *XLA_AND_CPU]
 
 
-@pytest.mark.parametrize("implementation", EVERY_AND_CPU)
+@pytest.mark.parametrize("implementation", EVERY_IMPLEMENTATION)
 @pytest.mark.parametrize(
     ("round_scale", "codes", "scale"),
     [(True, [0x78, 0xF0], 0x3B800000), thorough(False, [0x7E, 0xF6], 0x3B124925)],
@@ -104,7 +104,7 @@ def test_an_unrounded_subnormal_scale_is_within_one_step(implementation):
     assert np.abs(steps).max() <= 1
 
 
-@pytest.mark.parametrize("implementation", KERNELS)
+@pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
 @pytest.mark.parametrize(
     ("mode", "element_format", "dtype", "width"),
     [
@@ -123,7 +123,7 @@ def test_kernels_lose_no_write_when_tokens_share_a_tile(
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("implementation", KERNELS)
+@pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
 def test_kernels_on_an_indexer_cache(implementation):
     x, slots = (
         keys_of_every_magnitude(9, 128, jnp.bfloat16),

@@ -136,6 +136,7 @@ _TOP_K_CASES = [
     _score_case(1, 3, 5, top_k=4, transformed=True),
     _score_case(2, 1, 1, top_k=9),
     _score_case(1, 1, 0, top_k=1),
+    _score_case(1, 1, 2, size=32, width=128, top_k=4),  # A size that the kernels support.
 ]
 
 
