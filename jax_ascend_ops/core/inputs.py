@@ -4,6 +4,7 @@ They take most of the time of an eager call on small arrays, so each tests for t
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
