@@ -155,6 +155,7 @@ class Kernel:
     """
 
     def __init__(self, name: str, row: TypeRow, param: ElewiseParam | None = None) -> None:
+        """Called by the operation, which supplies `row` from its private table of types."""
         self.name = name
         self._row, self._type = row, _TYPE_OF_ROW[row]
         self._input_dtypes, self._cast_target = row.kernels[name], CAST_TARGETS.get(name)

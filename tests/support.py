@@ -56,3 +56,8 @@ def cann_cases(name, key="cases"):
     if isinstance(cases, dict):
         cases = [{"id": name, **case} for name, case in cases.items()]
     return [pytest.param(case, id=case["id"]) for case in cases]
+
+
+def thorough(*values):
+    """A case of a test that only CI runs."""
+    return pytest.param(*values, marks=pytest.mark.thorough)

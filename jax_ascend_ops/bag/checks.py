@@ -99,7 +99,6 @@ def bag_shapes(
     indices: object,
     offsets: object,
     mode: object,
-    per_sample_weights: object,
     include_last_offset: object,
     **_: object,
 ) -> dict[str, Shape]:
@@ -110,9 +109,6 @@ def bag_shapes(
     mode = _check_mode(mode)
     has_last = inputs.as_flag("include_last_offset", include_last_offset) and len(indices) == 1
     _check_bag_shapes(indices, offsets, has_last)
-    if per_sample_weights is not None:
-        weights = shapes.as_shape("per_sample_weights", per_sample_weights)
-        _check_weights_shape(weights, indices, mode)
     num_bags = _num_bags(indices, offsets, has_last)
     y = (num_bags, table[1] if shapes.is_known(*table) else UNKNOWN)
     return {
@@ -128,7 +124,7 @@ def sparse_gradient_shapes(
 ) -> dict[str, Shape]:
     """The rule of `embedding_bag_sparse_grad`."""
     forward = bag_shapes(weight, indices, **others)
-    _check_same_shape("cotangent", shapes.as_shape("cotangent", cotangent), "y", forward["y"])
+    shapes.check_rank("cotangent", shapes.as_shape("cotangent", cotangent), 2)
     return {"rows": forward["offset2bag"], "values": (*forward["offset2bag"], forward["y"][1])}
 
 
@@ -158,10 +154,7 @@ def _check_weights_shape(weights: Shape, indices: Shape, mode: Mode) -> None:
 
 
 def _check_same_shape(name: str, shape: Shape, other_name: str, other: Shape) -> None:
-    if shape == other or ANY_RANK in (shape, other):
-        return
-    pairs = zip(shape, other, strict=False)
-    if len(shape) != len(other) or any(a != b and shapes.is_known(a, b) for a, b in pairs):
+    if shape != other:
         raise ValueError(f"{name} must have the shape of {other_name}, {other}; got {shape}")
 
 

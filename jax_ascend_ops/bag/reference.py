@@ -1,7 +1,7 @@
 """EmbeddingBag, its gradients and `embedding_renorm` in plain jnp, written from the formulas.
 
-Everything else is checked against these functions, so they share no arithmetic with it: they read
-the fields of `Bags` and call none of its methods.
+Everything else is checked against these functions, so they share only `core`'s helpers with it:
+they read the fields of `Bags` and call none of its methods.
 """
 
 from typing import NamedTuple

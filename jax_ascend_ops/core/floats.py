@@ -76,3 +76,13 @@ def divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
     twice. Making the divisor depend on x prevents that.
     """
     return x / jnp.where(jnp.isnan(x), 1, divisor.astype(x.dtype))
+
+
+def round_to_float16(x: jax.Array) -> jax.Array:
+    """The float16 nearest to each float32, as float32.
+
+    Converting to float16 and back would not do, because XLA may remove such a pair.
+    """
+    subnormal = lax.round(x * 2.0**24, lax.RoundingMethod.TO_NEAREST_EVEN) * 2.0**-24
+    normal = lax.reduce_precision(x, exponent_bits=5, mantissa_bits=10)
+    return jnp.where(jnp.abs(x) < 2.0**-14, subnormal, normal)

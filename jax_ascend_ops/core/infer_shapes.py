@@ -35,6 +35,7 @@ def with_shape_rule(rule: ShapeRule) -> Callable[[_Function], _Function]:
 def infer_shapes(operator: str, /, **arguments: object) -> dict[str, Shape]:
     """The shapes of an operator's outputs, from what is known of its inputs' shapes.
 
+    It checks only what the outputs' shapes depend on, so a real call may still be refused.
     As in CANN, -1 is an unknown extent and (-2,) a shape of unknown rank. `embedding_bag` treats
     a shape as wholly known or wholly unknown, so a table of (-1, 16) leaves the width unknown too.
 

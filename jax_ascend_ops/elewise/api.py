@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jax_ascend_ops.core.casts import widen
-from jax_ascend_ops.core.floats import accumulator_dtype
+from jax_ascend_ops.core.floats import accumulator_dtype, round_to_float16
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.infer_shapes import with_shape_rule
 from jax_ascend_ops.core.inputs import FLOAT_DTYPES, as_flag, device_dtype
@@ -19,7 +19,6 @@ from jax_ascend_ops.elewise import checks
 from jax_ascend_ops.elewise import operator as operators
 from jax_ascend_ops.elewise.checks import CAST_DTYPES, INT8, INT64, NUMBER_DTYPES
 from jax_ascend_ops.elewise.operator import apply
-from jax_ascend_ops.elewise.reference import round_to_float16
 
 
 @with_shape_rule(checks.infer_unary)
@@ -357,7 +356,7 @@ def quant(
     )
 
 
-@with_shape_rule(checks.infer_per_channel)
+@with_shape_rule(checks.infer_unary)
 def quant_per_channel(
     x: ArrayLike,
     scale: ArrayLike,
@@ -407,7 +406,7 @@ def quant_per_channel(
     )
 
 
-@with_shape_rule(checks.infer_per_channel)
+@with_shape_rule(checks.infer_unary)
 def dequant_per_channel(
     x: ArrayLike,
     scale: ArrayLike,

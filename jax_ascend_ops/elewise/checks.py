@@ -3,7 +3,8 @@
 The checks on shapes also serve `atb`, which infers a kernel's outputs with them.
 """
 
-from collections.abc import Callable, Collection, Iterable
+import math
+from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ from jax_ascend_ops.core.inputs import (
     device_dtype,
     is_empty,
 )
-from jax_ascend_ops.core.shapes import ANY_RANK, UNKNOWN
+from jax_ascend_ops.core.shapes import ANY_RANK
 from jax_ascend_ops.core.types import Array, ArrayLike, Shape
 
 INT8, INT64 = np.dtype(np.int8), np.dtype(np.int64)
@@ -160,41 +161,29 @@ def broadcast_shape(x: Shape, y: Shape) -> Shape:
 
 def per_channel_shape(x: Shape, scale: Shape, offset: Shape | None = None) -> Shape:
     """Unlike in broadcasting, an extent of 1 in `scale` does not stretch."""
-    trailing = x if x == ANY_RANK else x[max(len(x) - len(scale), 0) :]
-    if not (_may_be_equal(scale, trailing) or _may_have_one_element(scale)):
+    if scale != x[max(len(x) - len(scale), 0) :] and math.prod(scale) != 1:
         raise ValueError(
             f"scale must have one element, or exactly the trailing extents of x {x}; got {scale}"
         )
-    if offset is not None and not (_may_be_equal(offset, scale) or _may_be_empty(offset)):
+    if offset is not None and offset != scale and not is_empty(*offset):
         raise ValueError(f"offset must be empty or have the shape of scale {scale}; got {offset}")
     return x
 
 
+def _check_has_rows(x: Shape) -> Shape:
+    return shapes.check_rank("x", x, at_least=2)
+
+
 def dynamic_quant_shape(x: Shape) -> Shape:
-    shapes.check_rank("x", x, at_least=2)
-    if is_empty(x[-1]):
+    if is_empty(_check_has_rows(x)[-1]):
         raise ValueError(f"x must have rows that are not empty; got shape {x}")
     return x
 
 
 def _check_channel_arguments(x: Shape, scale: Shape, offset: Shape | None = None) -> Shape:
     """`per_channel_shape`, but unlike ATB it takes a 0-d offset with any scale of one element."""
-    is_scalar_pair = offset == () and _may_have_one_element(scale)
+    is_scalar_pair = offset == () and math.prod(scale) == 1
     return per_channel_shape(x, scale, None if is_scalar_pair else offset)
-
-
-def _may_be_equal(a: Shape, b: Shape) -> bool:
-    if a == b or ANY_RANK in (a, b):
-        return True
-    return len(a) == len(b) and all(m == n or UNKNOWN in (m, n) for m, n in zip(a, b, strict=True))
-
-
-def _may_have_one_element(shape: Shape) -> bool:
-    return shape == ANY_RANK or all(extent in (1, UNKNOWN) for extent in shape)
-
-
-def _may_be_empty(shape: Shape) -> bool:
-    return is_empty(*shape) or not shapes.is_known(*shape)
 
 
 # The rules of `infer_shapes`.
@@ -208,21 +197,7 @@ def infer_binary(x: object, y: object, **_: object) -> dict[str, Shape]:
     return {"y": broadcast_shape(shapes.as_shape("x", x), shapes.as_shape("y", y))}
 
 
-def infer_per_channel(
-    x: object, scale: object = None, offset: object = None, **_: object
-) -> dict[str, Shape]:
-    def shape_of(name: str, value: object) -> Shape:
-        if value is None:
-            return ANY_RANK
-        # A number stands for itself, as it does in a call.
-        return shapes.as_shape(name, value) if isinstance(value, Iterable) else ()
-
-    x_shape = shapes.as_shape("x", x)
-    channel_shapes = shape_of("scale", scale), shape_of("offset", offset)
-    return {"y": _check_channel_arguments(x_shape, *channel_shapes)}
-
-
 def infer_dynamic_quant(x: object, asymmetric: object, **_: object) -> dict[str, Shape]:
-    shape = dynamic_quant_shape(shapes.as_shape("x", x))
+    shape = _check_has_rows(shapes.as_shape("x", x))
     parameters = ("scale", "offset") if as_flag("asymmetric", asymmetric) else ("scale",)
     return {"y": shape} | dict.fromkeys(parameters, shape if shape == ANY_RANK else shape[:-1])

@@ -11,6 +11,7 @@ from jax import lax
 
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.casts import is_float, widen
+from jax_ascend_ops.core.floats import round_to_float16
 
 
 def cast(x: jax.Array) -> jax.Array:
@@ -132,16 +133,6 @@ def dynamic_quant(x: jax.Array, *, asymmetric: bool) -> tuple[jax.Array, ...]:
     offset = (-low - high) * factor / 2
     q = to_int8(_rounded_before_use(x * factor[..., None]) + offset[..., None])
     return q, floats.divide(high - low, jnp.full_like(high, 255)), offset
-
-
-def round_to_float16(x: jax.Array) -> jax.Array:
-    """The float16 nearest to each float32, as float32.
-
-    Converting to float16 and back would not do, because XLA may remove such a pair.
-    """
-    subnormal = lax.round(x * 2.0**24, lax.RoundingMethod.TO_NEAREST_EVEN) * 2.0**-24
-    normal = lax.reduce_precision(x, exponent_bits=5, mantissa_bits=10)
-    return jnp.where(jnp.abs(x) < 2.0**-14, subnormal, normal)
 
 
 def _rounded_before_use(product: jax.Array) -> jax.Array:

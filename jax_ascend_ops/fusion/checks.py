@@ -58,6 +58,8 @@ def check_matmul(
     """Returns the result's shape. It runs under `jit`, so repeated calls skip it."""
     if x1.dtype != x2.dtype:
         raise TypeError(f"x1 and x2 must have the same dtype; got {x1.dtype} and {x2.dtype}")
+    if bias is not None and (bias.ndim == 0 or bias.shape[:-1] not in ((), (1,))):
+        raise ValueError(f"bias must have shape [N] or [1, N]; got {bias.shape}")
     return _result_shape(options, x1.shape, x2.shape, None if bias is None else bias.shape)
 
 
@@ -78,9 +80,7 @@ def _result_shape(options: MatmulOptions, x1: Shape, x2: Shape, bias: Shape | No
     shapes.check_rank("x2", x2, at_least=2)
     bias_n = UNKNOWN
     if bias is not None and bias != ANY_RANK:
-        if not bias or bias[:-1] not in ((), (1,), (UNKNOWN,)):
-            raise ValueError(f"bias must have shape [N] or [1, N]; got {bias}")
-        bias_n = bias[-1]
+        bias_n = shapes.check_rank("bias", bias, 1, 2)[-1]
     if ANY_RANK in (x1, x2):
         return ANY_RANK
     m, x1_k = (x1[-1], x1[-2]) if options.transpose_x1 else x1[-2:]

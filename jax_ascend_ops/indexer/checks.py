@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ascend_ops.core import inputs, shapes
-from jax_ascend_ops.core.shapes import ANY_RANK, UNKNOWN
+from jax_ascend_ops.core.shapes import ANY_RANK
 from jax_ascend_ops.core.types import Array, Extent, Shape
 from jax_ascend_ops.indexer.formats import FP8_DTYPES, ElementFormat
 from jax_ascend_ops.indexer.quantiser import (
@@ -134,9 +134,9 @@ def check_slot_count(count: Extent) -> None:
 
 
 def _check_cann_shape(name: str, shape: Shape) -> Shape:
-    if shape != ANY_RANK and (len(shape) != 4 or shape[2] not in (1, UNKNOWN)):
+    if len(shape) != 4 or shape[2] != 1:
         raise ValueError(f"{name} must have shape [blocks, size, 1, width]; got {shape}")
-    return shapes.with_rank(name, shape, 4)
+    return shape
 
 
 def _check_cache_shapes(cache: Shape, scales: Shape) -> None:
@@ -171,8 +171,8 @@ def check_cann_arrays(
 
 
 def _check_key_shape(x: Shape) -> None:
-    if shapes.check_rank("x", x, at_least=2) != ANY_RANK and x[-1] != UNKNOWN:
-        check_head_dim("the last extent of x", x[-1])
+    shapes.check_rank("x", x, at_least=2)
+    check_head_dim("the last extent of x", x[-1])
 
 
 def check_keys(x: object) -> Array:
@@ -201,10 +201,7 @@ def check_slots(name: str, value: object, slot_count: Extent, *, distinct: bool)
 
 
 def _check_slot_mapping_shape(slots: Shape, x: Shape) -> None:
-    if slots == x[:-1] or ANY_RANK in (slots, x):
-        return
-    pairs = zip(slots, x, strict=False)
-    if len(slots) != len(x) - 1 or any(a != b and UNKNOWN not in (a, b) for a, b in pairs):
+    if slots != x[:-1]:
         raise ValueError(f"slot_mapping must have shape {x[:-1]}, to match x; got {slots}")
 
 
@@ -222,9 +219,7 @@ def as_any_float_array(name: str, value: object) -> Array:
     return array
 
 
-def check_score_shapes(
-    head_dim: Extent, q: Shape, weights: Shape, block_table: Shape, lengths: Shape
-) -> Shape:
+def _score_extents(q: Shape, weights: Shape, block_table: Shape, lengths: Shape) -> Shape:
     """Returns (B, Sq, blocks), each from whichever shape knows it."""
     q, weights = shapes.with_rank("q", q, 4), shapes.with_rank("weights", weights, 3)
     table = shapes.with_rank("block_table", block_table, 2)
@@ -232,9 +227,17 @@ def check_score_shapes(
     batches = q[0], weights[0], table[0], lengths[0]
     batch = shapes.common_extent("the batch sizes of q, weights, block_table and lengths", *batches)
     queries = shapes.common_extent("the numbers of queries in q and weights", q[1], weights[1])
+    return batch, queries, table[1]
+
+
+def check_score_shapes(
+    head_dim: Extent, q: Shape, weights: Shape, block_table: Shape, lengths: Shape
+) -> Shape:
+    """Returns (B, Sq, blocks)."""
+    extents = _score_extents(q, weights, block_table, lengths)
     shapes.common_extent("the numbers of heads in q and weights", q[2], weights[2])
     shapes.common_extent("the last extent of q and the cache's head_dim", q[3], head_dim)
-    return batch, queries, table[1]
+    return extents
 
 
 def check_residual(residual: object, batch: Extent, compress_ratio: int) -> Array | None:
@@ -268,24 +271,9 @@ def _check_range(name: str, values: np.ndarray | None, stop: Extent) -> None:
         raise ValueError(f"{name} must be in [0, {stop}); got {outside[0]}")
 
 
-def _as_shapes(**arguments: object) -> list[Shape]:
-    return [shapes.as_shape(name, value) for name, value in arguments.items()]
-
-
-def write_shape_rule(
-    cache: object,
-    cache_scale: object,
-    x: object = ANY_RANK,
-    slot_mapping: object = ANY_RANK,
-    **_: object,
-) -> dict[str, Shape]:
-    codes, scales, keys, slots = _as_shapes(
-        cache=cache, cache_scale=cache_scale, x=x, slot_mapping=slot_mapping
-    )
-    _check_cache_shapes(codes, scales)
-    _check_key_shape(keys)
-    _check_slot_mapping_shape(slots, keys)
-    return {"cache": codes, "cache_scale": scales}
+def write_shape_rule(cache: object, cache_scale: object, **_: object) -> dict[str, Shape]:
+    given = {"cache": cache, "cache_scale": cache_scale}
+    return {name: shapes.check_rank(name, shapes.as_shape(name, x), 4) for name, x in given.items()}
 
 
 @runtime_checkable
@@ -293,33 +281,30 @@ class _PagedCache(Protocol):
     """What the rules need of an `IndexerCache`, whose module imports this one."""
 
     block_size: int
-    head_dim: int
+
+
+def _score_extents_of_arguments(
+    q: object,
+    weights: object = ANY_RANK,
+    block_table: object = ANY_RANK,
+    lengths: object = ANY_RANK,
+    **_: object,
+) -> Shape:
+    given = {"q": q, "weights": weights, "block_table": block_table, "lengths": lengths}
+    return _score_extents(*(shapes.as_shape(name, x) for name, x in given.items()))
 
 
 def scores_shape_rule(
-    q: object,
-    cache: object,
-    block_table: object,
-    weights: object = ANY_RANK,
-    lengths: object = ANY_RANK,
-    **_: object,
+    q: object, cache: object, block_table: object, **others: object
 ) -> dict[str, Shape]:
     if isinstance(cache, _PagedCache):
-        block_size, head_dim = cache.block_size, cache.head_dim
-    else:  # The rows of CANN's array may be wider than the keys, or hold two codes in a byte.
-        block_size = _check_cann_shape("cache", shapes.as_shape("cache", cache))[1]
-        head_dim = UNKNOWN
-    given = _as_shapes(q=q, weights=weights, block_table=block_table, lengths=lengths)
-    batch, queries, blocks = check_score_shapes(head_dim, *given)
+        block_size = cache.block_size
+    else:
+        block_size = shapes.with_rank("cache", shapes.as_shape("cache", cache), 4)[1]
+    batch, queries, blocks = _score_extents_of_arguments(q, block_table=block_table, **others)
     return {"y": (batch, queries, shapes.product(blocks, block_size))}
 
 
-def top_k_shape_rule(
-    q: object,
-    top_k: object,
-    cache: object = ANY_RANK,
-    block_table: object = ANY_RANK,
-    **others: object,
-) -> dict[str, Shape]:
-    batch, queries, _ = scores_shape_rule(q, cache, block_table, **others)["y"]
+def top_k_shape_rule(q: object, top_k: object, **others: object) -> dict[str, Shape]:
+    batch, queries, _ = _score_extents_of_arguments(q, **others)
     return {"y": (batch, queries, check_positive("top_k", top_k))}

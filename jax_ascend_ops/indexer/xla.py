@@ -123,6 +123,9 @@ class ScoreChunks:
 
     blocks: int
 
+    def __repr__(self) -> str:
+        return f"blocks_per_step={self.blocks}"
+
 
 def _score_tiling(
     device: Device,

@@ -17,7 +17,7 @@ XLA_TREE = pytest.param(tiled("xla", strategy="tree", group=2), id="xla-tree")
 XLA_SCATTER = pytest.param(tiled("xla", strategy="scatter", group=2, chunk=3), id="xla-scatter")
 
 
-def thorough(*values):
+def each_thorough(*values):
     """The values of one parameter, marked to run only in CI. They keep any marks and ids."""
     params = [x if isinstance(x, type(pytest.param())) else pytest.param(x) for x in values]
     return [

@@ -20,9 +20,9 @@ from tests.bag.support import (
     assert_like_oracle,
     assert_sparse_equals_dense,
     draw_bags,
+    each_thorough,
     pull_back,
     strategies,
-    thorough,
     weights_if_sum,
 )
 from tests.sampling import sample_cases
@@ -71,7 +71,7 @@ def draw_cotangent(dtype, width):
     return np.random.default_rng(1).standard_normal((len(LENGTHS), width)).astype(dtype)
 
 
-@pytest.mark.parametrize("mode", ["sum", *thorough("mean"), "max"])
+@pytest.mark.parametrize("mode", ["sum", *each_thorough("mean"), "max"])
 @sample_cases(2, ("dtype", "width"), DTYPES_AND_WIDTHS)
 def test_forward(mode, dtype, width):
     operands, options = draw_call(mode, dtype, width)
@@ -106,7 +106,9 @@ def test_a_bags_result_does_not_depend_on_where_it_starts():
     assert len(results) == 1
 
 
-@pytest.mark.parametrize(("mode", "dtype"), [("sum", F32), *thorough(pytest.param("max", BF16))])
+@pytest.mark.parametrize(
+    ("mode", "dtype"), [("sum", F32), *each_thorough(pytest.param("max", BF16))]
+)
 def test_a_few_rows_of_a_computed_table_are_gathered_first(mode, dtype):
     (table, indices, offsets), options = draw_call(mode, dtype, 20, rows=500)
     indices[1] = 500  # an invalid index in the third bag
@@ -159,7 +161,7 @@ def run_gradient_kernels(cotangent, table, indices, offsets, weights, **options)
     ("mode", "by_frequency"),
     [
         ("sum", True),
-        *thorough(
+        *each_thorough(
             pytest.param("sum", False), pytest.param("mean", False), pytest.param("mean", True)
         ),
     ],

@@ -14,8 +14,8 @@ from tests.bag.support import (
     XLA_TREE,
     assert_like_oracle,
     draw_bags,
+    each_thorough,
     repeat_columns,
-    thorough,
 )
 from tests.sampling import sample_product
 from tests.support import ACCELERATOR_KERNELS, GPU_KERNELS, XLA_AND_CPU, assert_matches
@@ -23,12 +23,12 @@ from tests.support import ACCELERATOR_KERNELS, GPU_KERNELS, XLA_AND_CPU, assert_
 pytestmark = pytest.mark.usefixtures("no_races")
 
 # The interpreters are slow, so outside CI only the worked example runs on them.
-IMPLEMENTATIONS = ["reference", *XLA_AND_CPU, *thorough(*ACCELERATOR_KERNELS)]
-WITH_XLA_TREE = [*IMPLEMENTATIONS, *thorough(XLA_TREE)]
+IMPLEMENTATIONS = ["reference", *XLA_AND_CPU, *each_thorough(*ACCELERATOR_KERNELS)]
+WITH_XLA_TREE = [*IMPLEMENTATIONS, *each_thorough(XLA_TREE)]
 
 
 @pytest.mark.parametrize("implementation", ["reference", *XLA_AND_CPU, *ACCELERATOR_KERNELS])
-@pytest.mark.parametrize("mode", [*thorough("sum"), "mean", "max"])
+@pytest.mark.parametrize("mode", [*each_thorough("sum"), "mean", "max"])
 def test_worked_example(implementation, mode):
     weight = repeat_columns(np.float32([[1, 8], [3, 2], [3, 5], [-1, -4], [7, 0]]))
     y, offset2bag, bag_size, max_indices = jao.embedding_bag_with_aux(
@@ -78,7 +78,7 @@ def test_wide_rows_with_last_offset(implementation, mode):
 
 
 @pytest.mark.parametrize("implementation", WITH_XLA_TREE)
-@pytest.mark.parametrize("mode", ["sum", *thorough("mean", "max")])
+@pytest.mark.parametrize("mode", ["sum", *each_thorough("mean", "max")])
 def test_padding_contributes_nothing_even_if_not_finite(implementation, mode):
     table = repeat_columns(np.float32([[np.nan, np.inf], [-2, -3]]), 256)
     indices = np.int32([[0, 0], [0, 1], [1, 0]])
@@ -115,7 +115,7 @@ def test_max_is_exact_for_every_order_of_special_values(implementation, dtype):
 
 
 @pytest.mark.parametrize(
-    "implementation", ["reference", *XLA_AND_CPU, *thorough(XLA_TREE, *GPU_KERNELS)]
+    "implementation", ["reference", *XLA_AND_CPU, *each_thorough(XLA_TREE, *GPU_KERNELS)]
 )
 def test_sums_run_in_float32(implementation):
     bag = functools.partial(jao.embedding_bag, implementation=implementation)
@@ -126,7 +126,7 @@ def test_sums_run_in_float32(implementation):
 
 
 @pytest.mark.parametrize("implementation", XLA_AND_CPU)
-@pytest.mark.parametrize("shape", [(1, 1), *thorough((1, 8), (8,))], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1), *each_thorough((1, 8), (8,))], ids=str)
 def test_sums_start_at_plus_zero(shape, implementation):
     y = jao.embedding_bag(
         np.float32([[-0.0]]), np.zeros(shape, int), [0], mode="sum", implementation=implementation
@@ -134,14 +134,16 @@ def test_sums_start_at_plus_zero(shape, implementation):
     assert_matches(y, np.float32([[0.0]]))
 
 
-@pytest.mark.parametrize("implementation", ["reference", *XLA_AND_CPU, *thorough(*GPU_KERNELS)])
+@pytest.mark.parametrize(
+    "implementation", ["reference", *XLA_AND_CPU, *each_thorough(*GPU_KERNELS)]
+)
 def test_mean_divides_and_does_not_multiply_by_a_reciprocal(implementation):
     table = np.arange(256, dtype=np.float32).reshape(2, 128)
     y = jao.embedding_bag(table, [0, 1, 1, 0, 1, 1, 1], [0, 7], implementation=implementation)
     assert_matches(np.asarray(y)[0], (2 * table[0] + 5 * table[1]) / np.float32(7))
 
 
-@pytest.mark.parametrize("implementation", [None, *thorough("reference", "xla")])
+@pytest.mark.parametrize("implementation", [None, *each_thorough("reference", "xla")])
 @pytest.mark.parametrize(
     ("table", "indices", "offsets", "include_last_offset"),
     [
@@ -173,7 +175,7 @@ def test_every_traced_index_into_an_empty_table_is_invalid(implementation):
 
 
 @pytest.mark.parametrize("implementation", WITH_XLA_TREE)
-@pytest.mark.parametrize("mode", ["mean", *thorough("max")])
+@pytest.mark.parametrize("mode", ["mean", *each_thorough("max")])
 def test_invalid_traced_values_affect_only_their_own_bag(implementation, mode):
     table, _, _ = draw_bags([], 4, 128)
     options = {"mode": mode, "implementation": implementation}
@@ -207,7 +209,7 @@ def test_the_last_rows_of_a_bfloat16_table(mode, implementation):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("implementation", XLA_AND_CPU)
-@pytest.mark.parametrize("mode", ["sum", *thorough("mean", "max")])
+@pytest.mark.parametrize("mode", ["sum", *each_thorough("mean", "max")])
 def test_float64_with_int64_offsets(mode, implementation):
     table, indices, bounds = draw_bags([3, 0, 11], 5, 3, np.float64)
     offsets = bounds[:-1].astype(np.int64)

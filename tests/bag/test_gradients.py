@@ -19,22 +19,22 @@ from tests.bag.support import (
     assert_gradients_like_oracle,
     assert_sparse_equals_dense,
     draw_gradient_call,
+    each_thorough,
     pull_back,
-    thorough,
 )
 from tests.support import CPU_KERNEL, assert_matches, tiled
 
 IMPLEMENTATIONS = [
     "reference",
     pytest.param(tiled("xla", chunk=4), id="xla-small-chunks"),
-    *thorough(pytest.param(tiled("xla", strategy="sort"), id="xla-sort"), XLA_TREE),
+    *each_thorough(pytest.param(tiled("xla", strategy="sort"), id="xla-sort"), XLA_TREE),
     CPU_KERNEL,
 ]
 every_kind_of_call = pytest.mark.parametrize(
     ("mode", "dtype", "rows", "by_frequency"),
     [
         pytest.param("sum", np.float32, 9, False, id="weighted-sum"),
-        *thorough(
+        *each_thorough(
             pytest.param("mean", jnp.bfloat16, 200, True, id="mean-by-frequency"),
             pytest.param("max", np.float16, 9, False, id="max"),
         ),
@@ -72,8 +72,8 @@ def test_the_reference_of_the_weights_gradient():
     )
 
 
-@pytest.mark.parametrize("implementation", [None, *thorough("reference", "xla")])
-@pytest.mark.parametrize("mode", [*thorough("sum"), "max"])
+@pytest.mark.parametrize("implementation", [None, *each_thorough("reference", "xla")])
+@pytest.mark.parametrize("mode", [*each_thorough("sum"), "max"])
 def test_worked_example(mode, implementation):
     weight = np.float32([[1, 8], [3, 2], [3, 5], [-1, -4], [7, 0]])
     operands = np.ones((4, 2), np.float32), weight, [2, 1, 0, 4, 4, 3], [0, 3, 3, 5]
@@ -95,7 +95,7 @@ def test_where_pytorch_is_wrong(implementation):
     assert d_table[0, 0] == 1000
 
 
-@pytest.mark.parametrize("implementation", [None, *thorough("reference", "xla")])
+@pytest.mark.parametrize("implementation", [None, *each_thorough("reference", "xla")])
 def test_an_invalid_traced_index_gets_no_gradient(implementation):
     ones = np.ones((3, 1), np.float32)
     d_table, d_weights = pull_back(

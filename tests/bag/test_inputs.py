@@ -105,9 +105,7 @@ def test_numpy_defaults_and_foreign_byte_order():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"cotangent": (3, -1)}, "cotangent must have the shape of y"),
-        ({"cotangent": (2,)}, "cotangent must have the shape of y"),
-        ({"per_sample_weights": (4,)}, "per_sample_weights must have the shape of indices"),
+        ({"cotangent": (2,)}, "cotangent must have 2 axes"),
         ({"offsets": (0,), "include_last_offset": True}, "at least one entry"),
     ],
 )

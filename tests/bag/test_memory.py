@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_ascend_ops as jao
-from tests.bag.support import thorough
+from tests.bag.support import each_thorough
 from tests.sampling import sample_product
 from tests.support import XLA_AND_CPU, cpu_kernels, on_cpu_only, spec
 
@@ -60,7 +60,7 @@ def test_no_residual_has_a_row_for_each_position(mode):
 
 
 @cpu_kernels
-@pytest.mark.parametrize("shapes", [[(6,), (2,)], *thorough([(2, 3)], [(1, 40)])], ids=str)
+@pytest.mark.parametrize("shapes", [[(6,), (2,)], *each_thorough([(2, 3)], [(1, 40)])], ids=str)
 def test_reading_a_few_rows_of_a_computed_table_does_not_store_it(shapes):
     def bag(tables, *bags):
         return jao.embedding_bag(tables[1].astype(jnp.float32), *bags)

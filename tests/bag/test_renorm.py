@@ -8,7 +8,7 @@ import pytest
 
 import jax_ascend_ops as jao
 from jax_ascend_ops.testing.comparison import Tolerance
-from tests.bag.support import strategies, thorough
+from tests.bag.support import each_thorough, strategies
 from tests.support import assert_matches, on_cpu_only, tiled
 
 CHUNKED = tiled("xla", chunk=2)
@@ -17,7 +17,7 @@ INDICES = np.int32([[0, 0, 1], [3, 4, 5]])  # all rows but row 2
 
 
 @pytest.mark.parametrize("implementation", [None, "reference", pytest.param(CHUNKED, id="chunked")])
-@pytest.mark.parametrize("norm_type", [2.0, *thorough(0.5, 1, 3.0, np.inf)])
+@pytest.mark.parametrize("norm_type", [2.0, *each_thorough(0.5, 1, 3.0, np.inf)])
 def test_only_indexed_rows_above_the_limit_change(implementation, norm_type):
     norms = np.linalg.norm(TABLE.astype(np.float64), norm_type, axis=1, keepdims=True)
     shrinks = (norms > 2) & (np.arange(6) != 2)[:, None]

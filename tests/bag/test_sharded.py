@@ -17,7 +17,7 @@ import jax_ascend_ops as jao
 from jax_ascend_ops.core.implementations import IMPLEMENTATIONS
 from jax_ascend_ops.testing.comparison import EXACT, Tolerance
 from tests.bag import oracle
-from tests.bag.support import MODES, draw_sharded_call, thorough
+from tests.bag.support import MODES, draw_sharded_call, each_thorough
 from tests.core.meshes import AXIS_TYPES, collectives, mesh_of
 from tests.core.programs import CLOSE, with_gradients
 from tests.sampling import sample_product
@@ -43,7 +43,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("implementation", [None, *thorough("reference", "xla")])
+@pytest.mark.parametrize("implementation", [None, *each_thorough("reference", "xla")])
 @pytest.mark.parametrize("mode", MODES)
 @sample_product(1, variant=[0, 1], axis_type=AXIS_TYPES)
 def test_a_table_sharded_by_rows(mode, variant, axis_type, implementation):
@@ -150,7 +150,7 @@ def test_rows_and_batch_on_different_axes(mode, axis_type):
         assert math.prod(shape) <= table.size // 2
 
 
-@pytest.mark.parametrize("mode", ["sum", *thorough("max")])
+@pytest.mark.parametrize("mode", ["sum", *each_thorough("max")])
 def test_an_invalid_index_makes_only_its_own_bag_nan(mode):
     sharding = {"mesh": mesh_of(AxisType.Explicit, x=2, y=2), "axis_name": ("x", "y"), "mode": mode}
     bag = functools.partial(jao.sharded.embedding_bag, np.arange(8.0)[:, None], **sharding)

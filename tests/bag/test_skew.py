@@ -5,7 +5,7 @@ import pytest
 
 import jax_ascend_ops as jao
 from jax_ascend_ops.testing.comparison import Tolerance
-from tests.bag.support import pull_back, thorough
+from tests.bag.support import each_thorough, pull_back
 from tests.support import ACCELERATOR_KERNELS, CPU_KERNEL, assert_matches, tiled
 
 pytestmark = pytest.mark.usefixtures("no_races")
@@ -46,7 +46,7 @@ def test_the_gradient_of_a_row_that_occurs_a_million_times(implementation, spars
     assert_matches(gradient, np.float32(expected), LIKE_A_SHORT_SUM)
 
 
-@pytest.mark.parametrize("implementation", [*thorough(*ACCELERATOR_KERNELS), CPU_KERNEL])
+@pytest.mark.parametrize("implementation", [*each_thorough(*ACCELERATOR_KERNELS), CPU_KERNEL])
 def test_kernels_compensate_for_rounding(implementation):
     table = np.float32([[2**24], [0.25], [np.inf]]).repeat(128, 1)
     knob = "compensate_every" if implementation == "pallas_cpu" else "rows_in_flight"

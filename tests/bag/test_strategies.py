@@ -16,8 +16,8 @@ from tests.bag.support import (
     XLA_TREE,
     assert_like_oracle,
     draw_bags,
+    each_thorough,
     strategies,
-    thorough,
 )
 from tests.sampling import sample_product
 from tests.support import CPU_KERNEL, on_cpu_only, spec, tiled
@@ -80,8 +80,10 @@ def test_long_2d_bags_are_pooled_as_ragged_ones(length, strategy):
     assert_2d_bags_like_oracle("mean", length, strategy)
 
 
-@pytest.mark.parametrize("implementation", [*thorough("xla"), XLA_TREE, XLA_SCATTER, CPU_KERNEL])
-@pytest.mark.parametrize("mode", [*thorough("sum"), "mean", *thorough("max")])
+@pytest.mark.parametrize(
+    "implementation", [*each_thorough("xla"), XLA_TREE, XLA_SCATTER, CPU_KERNEL]
+)
+@pytest.mark.parametrize("mode", [*each_thorough("sum"), "mean", *each_thorough("max")])
 def test_long_and_uneven_bags(implementation, mode):
     table, indices, bounds = draw_bags([0, 513, 7, 8, 9, 0, 1025, 16, 17, 128, 129, 0], 300, 33)
     assert_like_oracle(

@@ -1,8 +1,8 @@
 """The choice of implementation, `explain`, and several devices."""
 
+import ast
 import dataclasses
 import functools
-import re
 import typing
 
 import jax
@@ -58,7 +58,7 @@ def mesh_of(shape, names, axis_type):
         (jao.elewise.dynamic_quant, (spec((1024, 128)),), None),
         (jao.tensor_equal, BAG[:1] * 2, None),
         (jao.embedding_bag, (spec((1000, 100)), BAG[1]), "100"),
-        (jao.elewise.sin, BAG[:1], "XLA fuses it"),
+        (jao.elewise.sin, BAG[:1], "XLA can fuse"),
         (jax.vmap(jao.tensor_equal), BAG[:1] * 2, "once for each element"),
         (jao.tensor_equal, (spec((4096,), bool),) * 2, "bool"),
     ],
@@ -158,7 +158,7 @@ def test_explain_finds_every_call():
         ("tensor_equal", "interpret_tpu"),
     ]
     assert "embedding_bag(float32[1000, 128], int32[16, 4]" in str(explanation)
-    assert "tiling: threads=1, tiles=1 x 128" in str(explanation)
+    assert "tiling: threads=1, strategy=direct" in str(explanation)
     assert "why not pallas_cpu: it needs platform cpu" in str(
         jao.explain(step, *BAG, "sum", device="v5e")
     )
@@ -177,9 +177,13 @@ def test_the_type_of_implementation_lists_the_names_in_the_table():
 
 
 def test_only_the_table_lists_the_names_of_implementations():
-    names = re.compile(r"[\"'](pallas|interpret)_[cgt]pu[\"']")
+    def kernel_names_in(path):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        constants = {node.value for node in nodes if isinstance(node, ast.Constant)}
+        return constants & {name for name, each in IMPLEMENTATIONS.items() if each.is_kernel}
+
     sources = [*ROOT.glob("jax_ascend_ops/**/*.py"), *ROOT.glob("pallas/**/*.py")]
-    listing = {path.name for path in sources if len(names.findall(path.read_text())) > 1}
+    listing = {path.name for path in sources if kernel_names_in(path)}
     assert listing == {"implementations.py"}
 
 
@@ -360,7 +364,7 @@ def test_every_register_layout_lowers_on_this_jax(
     """The real compilers see one version of jax, and layouts are what changes between versions."""
     function = functools.partial(function, implementation=kernel)
     if platform == "tpu" and getattr(operands[0], "shape", ()) == (9, 64):
-        with pytest.raises(jao.UnsupportedError, match="a width of 64"):
+        with pytest.raises(jao.UnsupportedError, match="width must be a multiple of 128"):
             lowered(function, platform, *operands)
     else:
         assert custom_call in lowered(function, platform, *operands)

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -87,3 +88,22 @@ def test_inferred_extents_are_correct_whichever_inputs_are_unknown(name, draw_ca
             if inferred != UNKNOWN_RANK:
                 pairs = zip(inferred, true_shapes[output], strict=True)
                 assert all(extent in (UNKNOWN_EXTENT, true) for extent, true in pairs)
+
+
+@pytest.mark.parametrize(
+    ("operator", "arguments", "y"),
+    [
+        (
+            "embedding_bag",
+            {"weight": (9, 4), "indices": (2, 3), "per_sample_weights": (5,)},
+            (2, 4),
+        ),
+        ("quant_per_channel", {"x": (2, 4), "scale": np.float32(0.5), "offset": (7,)}, (2, 4)),
+        ("dynamic_quant", {"x": (2, 0)}, (2, 0)),
+        ("lightning_indexer", {"q": (2, 3, 4, 32), "cache": None, "top_k": 5}, (2, 3, 5)),
+        ("matmul", {"x1": (3, 2), "x2": (2, 4), "bias": (2, 4)}, (3, 4)),
+    ],
+)
+def test_what_the_result_does_not_depend_on_is_not_checked(operator, arguments, y):
+    """The first release answered these, so programs may rely on it."""
+    assert jao.infer_shapes(operator, **arguments)["y"] == y

@@ -155,32 +155,3 @@ def test_empty_arrays():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        {},
-        {"scale": 0.5, "offset": 3},
-        {"scale": (1, 1), "offset": ()},
-        {"scale": (-1, 3), "offset": (0,)},
-        {"scale": (-1, -1, -1), "offset": (-2,)},
-        {"scale": (-2,), "offset": (2, 3)},
-    ],
-    ids=str,
-)
-def test_infer_shapes_accepts_channel_shapes_that_may_be_valid(arguments):
-    assert jao.infer_shapes("quant_per_channel", x=(2, 3), **arguments) == {"y": (2, 3)}
-
-
-@pytest.mark.parametrize(
-    ("name", "arguments", "message"),
-    [
-        ("quant_per_channel", {"x": (-1, 3), "scale": (-1, 4)}, "exactly the trailing extents"),
-        ("dequant_per_channel", {"x": (-2,), "scale": (3,), "offset": (1,)}, "the shape of scale"),
-        ("dynamic_quant", {"x": (-1, 0)}, "rows that are not empty"),
-    ],
-)
-def test_infer_shapes_refuses_what_a_call_would(name, arguments, message):
-    with pytest.raises(ValueError, match=message):
-        jao.infer_shapes(name, **arguments)

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax import lax
 
 import jax_ascend_ops as jao
@@ -15,11 +14,6 @@ BF16 = jnp.bfloat16
 CLOSE = Tolerance(ulps=64, absolute=2e-5)
 SAME_VALUE = Tolerance(ulps=0.1)  # Exact, except that 0.0 matches -0.0.
 SQUARE = spec((128, 128), BF16)
-
-
-def thorough(*values):
-    """A case of a test that only CI runs."""
-    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 def eighths(*shapes, seed=0, dtype=np.float32):

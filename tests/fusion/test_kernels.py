@@ -10,8 +10,8 @@ from jax_ascend_ops.core.implementations import IMPLEMENTATIONS
 from jax_ascend_ops.fusion import ops
 from jax_ascend_ops.testing.comparison import EXACT, Tolerance
 from tests.fusion import oracle
-from tests.fusion.support import BF16, SAME_VALUE, integers, thorough
-from tests.support import ACCELERATOR_KERNELS, assert_matches, tiled
+from tests.fusion.support import BF16, SAME_VALUE, integers
+from tests.support import ACCELERATOR_KERNELS, assert_matches, thorough, tiled
 
 pytestmark = pytest.mark.usefixtures("no_races")
 

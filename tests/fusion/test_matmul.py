@@ -12,8 +12,8 @@ import jax_ascend_ops as jao
 from jax_ascend_ops.core.choice import choose
 from jax_ascend_ops.core.device import NAMED_DEVICES
 from jax_ascend_ops.core.explain import equations_of
-from tests.fusion.support import BF16, SAME_VALUE, integers, thorough
-from tests.support import ALL_BUT_THE_CPU_KERNEL, TPU_KERNELS, assert_matches, spec
+from tests.fusion.support import BF16, SAME_VALUE, integers
+from tests.support import ALL_BUT_THE_CPU_KERNEL, TPU_KERNELS, assert_matches, spec, thorough
 
 pytestmark = pytest.mark.usefixtures("no_races")
 

@@ -21,11 +21,10 @@ from tests.fusion.support import (
     epilogue_ops,
     shared_input,
     straight_through,
-    thorough,
     with_gradients,
 )
 from tests.sampling import sample_product
-from tests.support import TPU_KERNELS, assert_matches
+from tests.support import TPU_KERNELS, assert_matches, thorough
 
 pytestmark = pytest.mark.usefixtures("no_races")
 

@@ -5,7 +5,6 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import jax_ascend_ops as jao
 from tests.indexer import oracle
@@ -22,10 +21,6 @@ CACHE_FORMATS = [
     (3, "e1m2"),
 ]
 X_SCALE = 3.0
-
-
-def thorough(*values):
-    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 def keys_of_every_magnitude(tokens, width, dtype):

@@ -115,15 +115,8 @@ QUERY_SHAPES = {"q": (-1, 7, 5, 64), "cache": (9, 4, 1, 64), "block_table": (3, 
 @pytest.mark.parametrize(
     ("operator", "arguments", "message"),
     [
-        ("indexer_quant_cache", CACHE_SHAPES | {"cache": (3, 4, 1, 64)}, "block counts"),
-        ("indexer_quant_cache", CACHE_SHAPES | {"cache": (2, 4, 2, 64)}, "cache must have shape"),
-        ("indexer_quant_cache", CACHE_SHAPES | {"x": (-1, 48)}, "a multiple of 32"),
-        (
-            "indexer_quant_cache",
-            CACHE_SHAPES | {"x": (2, -1), "slot_mapping": (3,)},
-            "slot_mapping",
-        ),
-        ("indexer_scores", QUERY_SHAPES | {"weights": (-1, -1, 4)}, "numbers of heads"),
+        ("indexer_quant_cache", CACHE_SHAPES | {"cache": (2, 4, 64)}, "cache must have 4 axes"),
+        ("indexer_scores", QUERY_SHAPES | {"weights": (-1, 8, -1)}, "numbers of queries"),
         ("lightning_indexer", QUERY_SHAPES | {"lengths": (2,), "top_k": 1}, "batch sizes"),
     ],
 )

@@ -10,15 +10,13 @@ import pytest
 import jax_ascend_ops as jao
 from jax_ascend_ops.testing.comparison import Tolerance
 from tests.indexer import oracle
-from tests.indexer.support import (
-    cache_of,
-    thorough,
-)
+from tests.indexer.support import cache_of
 from tests.support import (
     ACCELERATOR_KERNELS,
     assert_matches,
     needs_gpu_kernels,
     spec,
+    thorough,
     tiled,
 )
 

@@ -11,16 +11,13 @@ import jax_ascend_ops as jao
 from jax_ascend_ops.indexer import reference, xla
 from jax_ascend_ops.testing.comparison import Tolerance
 from tests.indexer import oracle
-from tests.indexer.support import (
-    CACHE_FORMATS,
-    cache_of,
-    thorough,
-)
+from tests.indexer.support import CACHE_FORMATS, cache_of
 from tests.sampling import sample_product
 from tests.support import (
     assert_matches,
     on_cpu_only,
     spec,
+    thorough,
     tiled,
 )
 

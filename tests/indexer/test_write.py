@@ -12,7 +12,6 @@ from tests.indexer import oracle
 from tests.indexer.support import (
     assert_writes_like_oracle,
     keys_of_every_magnitude,
-    thorough,
     write_arguments,
 )
 from tests.support import (
@@ -20,6 +19,7 @@ from tests.support import (
     EVERY_IMPLEMENTATION,
     XLA_AND_CPU,
     assert_matches,
+    thorough,
     tiled,
 )
 

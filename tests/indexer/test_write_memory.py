@@ -10,14 +10,12 @@ import numpy as np
 import pytest
 
 import jax_ascend_ops as jao
-from tests.indexer.support import (
-    thorough,
-    write_arguments,
-)
+from tests.indexer.support import write_arguments
 from tests.support import (
     XLA_AND_CPU,
     on_cpu_only,
     spec,
+    thorough,
 )
 
 
