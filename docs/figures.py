@@ -71,7 +71,7 @@ def summary_table(reports: list[Report]) -> str:
 
 def cases_table(first: Report, *others: Report) -> str:
     other_speedups = [
-        {result["case"]: speedup_over_fastest_baseline(result) for result in report["results"]}
+        {x["case"]: speedup_over_fastest_baseline(x) for x in report["results"] if x["has_peers"]}
         for report in others
     ]
     rows = []
@@ -80,10 +80,12 @@ def cases_table(first: Report, *others: Report) -> str:
         ours, costs = seconds["ours"], (result["temporary_bytes"] / 1e6, result["compile_seconds"])
         row = [name, result["implementation"], f"{ours * 1e3:.3g}"]
         row += [f"{cost:.1f}" for cost in costs]
+        # Without a baseline, "jnp" is our own reference, which is not written for speed.
+        compared = seconds if result["has_peers"] else {}
         for baseline in baselines.NAMES:
-            row.append(format_speedup(seconds[baseline] / ours if baseline in seconds else None))
+            row.append(format_speedup(compared[baseline] / ours if baseline in compared else None))
         rows.append(row + [format_speedup(each.get(name)) for each in other_speedups])
-    heading = ["Case", "Runs", "ms", "Temporary MB", "Compile s", "jnp", "PyTorch", "torch.compile"]
+    heading = ["Case", "Implementation", "ms", "Temporary MB", "Compile s", "jnp", "PyTorch", "torch.compile"]
     return table(heading + [f"Fastest baseline, {jax_version(each)}" for each in others], rows)
 
 
