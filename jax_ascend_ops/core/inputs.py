@@ -3,6 +3,7 @@
 They take most of the time of an eager call on small arrays, so each tests for the usual case first.
 """
 
+import contextlib
 import functools
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ascend_ops.core.types import Array, Extent
+from jax_ascend_ops.core.types import Array, Extent, PyTree
 
 FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16, jnp.float64)))
 
@@ -18,7 +19,10 @@ _ARRAY_TYPES: set[type] = set()  # A cache, because `isinstance(x, jax.Array)` i
 
 
 def as_array(name: str, value: Any) -> Array:
-    """`value` as a JAX or NumPy array. NumPy stays on the host, so 64-bit values stay whole."""
+    """`value` as a JAX or NumPy array. NumPy stays on the host, so 64-bit values stay whole.
+
+    It takes what `jnp.asarray` takes, and like JAX it refuses masked arrays.
+    """
     if type(value) in _ARRAY_TYPES and isinstance(value.dtype, np.dtype):
         return value
     if isinstance(value, jax.Array):
@@ -27,7 +31,17 @@ def as_array(name: str, value: Any) -> Array:
         if not is_traced(value):  # A tracer's type says nothing: a Ref has it too.
             _ARRAY_TYPES.add(type(value))
         return value
-    if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
+    if type(value) is np.ndarray:
+        parts = set()
+    elif hasattr(value, "__jax_array__"):  # such as a Flax NNX parameter, which may hold a tracer
+        return as_array(name, value.__jax_array__())
+    else:
+        parts = _types_within(value)
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in parts):
+        raise TypeError(
+            f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(value)"
+        )
+    if any(_is_tracer_type(kind) or hasattr(kind, "__jax_array__") for kind in parts):
         return jnp.asarray(value)
     try:
         array = np.asarray(value)
@@ -36,6 +50,33 @@ def as_array(name: str, value: Any) -> Array:
     if array.dtype.kind in "OSU":
         raise TypeError(f"{name} must be an array of numbers; got {type(value).__name__}")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _types_within(value: object) -> set[type]:
+    """The types of the items of nested lists and tuples, or the type of any other value."""
+    if not isinstance(value, list | tuple):
+        return {type(value)}
+    kinds = set(map(type, value))
+    if any(issubclass(kind, list | tuple) for kind in kinds):
+        return set().union(*map(_types_within, value))
+    return kinds
+
+
+def is_array_like(value: object) -> bool:
+    """Whether `value` presents itself as an array, as a torch tensor or a Flax parameter does.
+
+    Lists and Python numbers do not, although `as_array` takes them too.
+    """
+    protocols = ("__array__", "__jax_array__", "__array_interface__")
+    if isinstance(value, str | bytes | type):
+        return False
+    if isinstance(value, jax.Array) or any(hasattr(value, each) for each in protocols):
+        return True
+    try:
+        memoryview(value).release()  # type: ignore[arg-type]
+    except TypeError:
+        return False
+    return True
 
 
 def as_float_array(name: str, value: object) -> Array:
@@ -62,9 +103,9 @@ def as_integer(name: str, value: object) -> int:
     """Checks an attribute that must be an integer known at trace time."""
     if type(value) is int and -(2**63) <= value < 2**63:
         return value
-    if not is_traced(value):
-        scalar = np.asarray(value)
-        if scalar.ndim == 0 and scalar.dtype.kind in "iu":
+    if is_array_like(value) or (isinstance(value, int) and -(2**63) <= value < 2**64):
+        scalar = as_array(name, value)
+        if not is_traced(scalar) and scalar.ndim == 0 and scalar.dtype.kind in "iu":
             return int(scalar)
     raise TypeError(f"{name} must be an integer that is known at trace time; got {value!r}")
 
@@ -97,6 +138,16 @@ def concrete_values(array: Array) -> np.ndarray | None:
 def device_dtype(array: Array) -> np.dtype:
     """The dtype that `array` has once JAX holds it: narrower, when 64-bit mode is off."""
     return jax.dtypes.canonicalize_dtype(array.dtype)
+
+
+def keeping_64_bits(arrays: PyTree) -> contextlib.AbstractContextManager[object]:
+    """Turns JAX's 64-bit mode on if any of these traced arrays, or array types, needs it.
+
+    A call that was traced under `with jax.enable_x64(True)` may be transformed and lowered after
+    that block has ended, when jnp would narrow its arrays.
+    """
+    would_narrow = any(x.dtype != device_dtype(x) for x in jax.tree.leaves(arrays))
+    return jax.enable_x64(True) if would_narrow else contextlib.nullcontext()
 
 
 def clip_before_narrowing(integers: Array) -> Array:
