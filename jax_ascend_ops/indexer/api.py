@@ -25,6 +25,7 @@ def indexer_quant_cache(
     quant_mode: QuantMode = 1,
     round_scale: bool = True,
     x_scale: float = 1.0,
+    ceil_scale: bool = False,
     element_format: ElementFormat | None = None,
     donate: bool = False,
     implementation: ImplementationName | None = None,
@@ -48,6 +49,8 @@ def indexer_quant_cache(
             for 4-bit codes with a scale for every 32 elements.
         round_scale: In mode 1, whether to round each scale up to a power of two.
         x_scale: In mode 2, the factor by which x is multiplied.
+        ceil_scale: In mode 3, whether to round each scale up as vLLM does, so that nothing clips,
+            instead of down as CANN does.
         element_format: The format of the codes in a uint8 cache: "e4m3", "e5m2", "hifloat8",
             "e2m1" or "e1m2". Mode 1 requires it. It defaults to "e4m3" in mode 0, "hifloat8" in
             mode 2 and "e2m1" in mode 3.
@@ -63,10 +66,12 @@ def indexer_quant_cache(
             given twice. Traced slots cannot raise: one past the end is skipped, and one that is
             given twice gets unspecified contents.
     """
-    codes, scales = inputs.as_array("cache", cache), inputs.as_array("cache_scale", cache_scale)
+    codes = checks.as_stored_array("cache", cache)
+    scales = checks.as_stored_array("cache_scale", cache_scale)
     quantiser = checks.check_quantiser(
-        quant_mode, element_format, round_scale, x_scale, codes.dtype
+        quant_mode, element_format, round_scale, x_scale, ceil_scale, codes.dtype
     )
+    codes, scales = checks.restore_dtypes(codes, scales, quantiser)
     keys = checks.check_keys(x)
     checks.check_cann_arrays(codes, scales, quantiser, keys.shape[-1])
     slots = checks.check_slot_mapping(slot_mapping, keys, math.prod(codes.shape[:-1]))
@@ -105,7 +110,7 @@ def indexer_scores(
         causal: If true, the queries are a sequence's last Sq tokens, and query i sees only the
             keys `j < (L * compress_ratio + residual - Sq + i + 1) // compress_ratio`. If false,
             each query sees all L keys.
-        compress_ratio: How many tokens each cached key stands for.
+        compress_ratio: How many tokens each cached key stands for, below 2^31.
         residual: How many tokens have not been compressed into a key yet: an integer or integers
             `[B]`, from 0 to `compress_ratio - 1`. None means 0.
         implementation: None to choose automatically, or "reference", "xla", "pallas_gpu", ...
@@ -146,7 +151,8 @@ def lightning_indexer(
         cache: The keys.
         block_table: Integers `[B, blocks]`, the cache blocks of each sequence in order.
         lengths: Integers `[B]`, the number of keys in each sequence.
-        top_k: How many positions to return for each query. It may exceed the number of keys.
+        top_k: How many positions to return for each query, up to 2^24. It may exceed the number
+            of keys.
         causal: Whether a query sees only the keys up to its own token, as in `indexer_scores`.
         compress_ratio: How many tokens each cached key stands for.
         residual: How many tokens have not been compressed into a key yet, as in `indexer_scores`.
@@ -155,13 +161,13 @@ def lightning_indexer(
 
     Returns:
         int32 `[B, Sq, top_k]`: positions in the sequence, not slots. The best comes first, and on
-        a tie the lower position. A query that sees fewer than `top_k` keys is padded with -1. The
-        order of NaN scores is undefined.
+        a tie the lower position. A query that sees fewer than `top_k` keys is padded with -1, which
+        comes only at the end. A NaN score ranks as +inf.
 
     Raises:
-        TypeError, ValueError: As `indexer_scores` does, and for a `top_k` below 1.
+        TypeError, ValueError: As `indexer_scores` does, and for a `top_k` out of range.
     """
-    top_k = checks.check_positive("top_k", top_k)
+    top_k = checks.check_positive("top_k", top_k, checks.MAX_TOP_K)
     arguments, options = _check_score_arguments(
         q, weights, cache, block_table, lengths, causal, compress_ratio, residual, top_k
     )
@@ -184,14 +190,15 @@ def _check_score_arguments(
             "cache must be an IndexerCache, such as IndexerCache.from_arrays makes; "
             f"got {type(cache).__name__}"
         )
+    checks.check_not_stacked(cache._codes)
     q, weights = checks.as_any_float_array("q", q), checks.as_any_float_array("weights", weights)
     table = inputs.as_integer_array("block_table", block_table)
     lengths = inputs.as_integer_array("lengths", lengths)
-    ratio = checks.check_positive("compress_ratio", compress_ratio)
+    ratio = checks.check_positive("compress_ratio", compress_ratio, checks.MAX_COMPRESS_RATIO)
     checks.check_score_shapes(cache.head_dim, q.shape, weights.shape, table.shape, lengths.shape)
     residual = checks.check_residual(residual, q.shape[0], ratio)
     checks.check_sequences(table, lengths, cache.num_blocks, cache.block_size)
-    table = inputs.clip_before_narrowing(table)
+    table, lengths = inputs.clip_before_narrowing(table), inputs.clip_before_narrowing(lengths)
     causal = inputs.as_flag("causal", causal)
     return (
         operator.ScoreArguments(q, weights, cache._codes, cache._scales, table, lengths, residual),

@@ -6,9 +6,9 @@ unknown extents, and serve both the public functions and the rules.
 
 import functools
 import math
-import numbers
-from typing import Protocol, cast, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -27,7 +27,10 @@ from jax_ascend_ops.indexer.quantiser import (
 )
 
 _MAX_HEAD_DIM = 8192
-_MAX_SLOTS = 2**31 - 2
+MAX_SLOTS = 2**31 - 2
+MAX_TOP_K = 2**24
+MAX_COMPRESS_RATIO = 2**31 - 1
+_MAX_SEQUENCE_KEYS = 2**31 - 1
 _MODE_NAMES = ("mxfp8", "fp8", "hifloat8", "mxfp4", "hifloat4")
 _FORMATS_OF_MODE: dict[Mode, tuple[ElementFormat, ...]] = {  # The first of each is the default.
     MX_FP8: ("e4m3", "e5m2"),
@@ -37,6 +40,7 @@ _FORMATS_OF_MODE: dict[Mode, tuple[ElementFormat, ...]] = {  # The first of each
 }
 _KEY_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16)))
 _E8M0_DTYPES = np.dtype(np.uint8), np.dtype(jnp.float8_e8m0fnu)
+_UNTYPED = np.dtype("V1")  # What NumPy loads from a file in place of an FP8, FP4 or E8M0 dtype.
 _FORMAT_OF_DTYPE = {
     **{dtype: name for name, dtype in FP8_DTYPES.items()},
     np.dtype(jnp.float4_e2m1fn): "e2m1",
@@ -51,11 +55,17 @@ def check_quantiser(
     element_format: object,
     round_scale: object,
     x_scale: object,
+    ceil_scale: object,
     cache_dtype: np.dtype | None = None,
 ) -> Quantiser:
     """Checks the attributes that define a cache's format. Those that the mode ignores are reset."""
     mode = _check_mode(quant_mode)
     allowed = _FORMATS_OF_MODE[mode]
+    if not isinstance(element_format, str | None):
+        raise TypeError(
+            f"element_format must be None or one of {', '.join(allowed)} in quant_mode {mode}; "
+            f"got {element_format!r}"
+        )
     if cache_dtype is not None:
         element_format = _format_of_cache(mode, element_format, cache_dtype)
     if element_format is None:
@@ -67,7 +77,11 @@ def check_quantiser(
         )
     rounds = mode != ROW_SCALED or inputs.as_flag("round_scale", round_scale)
     return _cached_quantiser(
-        mode, element_format, rounds, _check_x_scale(x_scale) if mode == STATIC else 1.0
+        mode,
+        element_format,
+        round_scale=rounds,
+        x_scale=_check_x_scale(x_scale) if mode == STATIC else 1.0,
+        ceil_scale=inputs.as_flag("ceil_scale", ceil_scale) and mode == MX_FP4,
     )
 
 
@@ -91,6 +105,15 @@ def _check_mode(quant_mode: object) -> Mode:
 
 def _format_of_cache(mode: Mode, element_format: object, dtype: np.dtype) -> object:
     """The format that a typed cache implies, or `element_format` for one that only holds bytes."""
+    if dtype == _UNTYPED:
+        if element_format is None and mode in (MX_FP8, ROW_SCALED):
+            raise ValueError(
+                "cache has lost its FP8 dtype, as happens in an .npz file, so it needs "
+                "element_format: 'e4m3' or 'e5m2'. IndexerCache.save keeps the format"
+            )
+        if mode != MX_FP4:
+            return element_format
+        dtype = np.dtype(jnp.float4_e2m1fn)  # Packed bytes would have stayed uint8.
     if dtype == np.uint8 or (mode == STATIC and dtype in FP8_DTYPES.values()):
         if mode == ROW_SCALED and element_format is None:
             raise ValueError(
@@ -107,19 +130,28 @@ def _format_of_cache(mode: Mode, element_format: object, dtype: np.dtype) -> obj
     return implied
 
 
-def _check_x_scale(x_scale: object) -> float:
-    scalar = cast(float, x_scale)
-    if not isinstance(x_scale, numbers.Real) and (inputs.is_traced(x_scale) or np.shape(scalar)):
+def _check_x_scale(x_scale: Any) -> float:
+    try:
+        is_real = not isinstance(x_scale, str | bytes | bool | np.bool_ | np.complexfloating)
+        scalar = float(x_scale) if is_real and np.shape(x_scale) == () else None
+    except OverflowError:
+        scalar = math.inf
+    except (TypeError, ValueError):  # A tracer raises a TypeError too.
+        scalar = None
+    if scalar is None:
         raise TypeError(f"x_scale must be a number that is known at trace time; got {x_scale!r}")
     limits = np.finfo(np.float32)
-    if not float(limits.tiny) <= abs(float(scalar)) <= float(limits.max):
-        raise ValueError(f"x_scale must be a finite, normal, non-zero float32; got {x_scale}")
+    if not float(limits.tiny) <= abs(scalar) <= float(limits.max):
+        raise ValueError(f"x_scale must be a finite, normal, non-zero float32; got {scalar}")
     return float(np.float32(scalar))
 
 
-def check_positive(name: str, value: object) -> int:
+def check_positive(name: str, value: object, at_most: int | None = None) -> int:
+    """`value` as a Python int, whose arithmetic cannot overflow as a NumPy integer's can."""
     if (number := inputs.as_integer(name, value)) < 1:
         raise ValueError(f"{name} must be at least 1; got {number}")
+    if at_most is not None and number > at_most:
+        raise ValueError(f"{name} must be at most {at_most}; got {number}")
     return number
 
 
@@ -128,9 +160,50 @@ def check_head_dim(name: str, head_dim: Extent) -> None:
         raise ValueError(f"{name} must be a multiple of 32, from 32 to 8192; got {head_dim}")
 
 
-def check_slot_count(count: Extent) -> None:
-    if inputs.is_static(count) and count > _MAX_SLOTS:
-        raise ValueError(f"a cache must have fewer than 2^31 - 1 slots; got {count}")
+def check_slot_count(num_blocks: Extent, block_size: Extent) -> None:
+    if inputs.is_static(num_blocks, block_size) and num_blocks * block_size > MAX_SLOTS:
+        raise ValueError(
+            "a cache must have fewer than 2^31 - 1 slots; "
+            f"got num_blocks {num_blocks} and block_size {block_size}"
+        )
+
+
+def check_not_stacked(codes: Array) -> None:
+    """Checks the codes of an `IndexerCache` whose slots are about to be used."""
+    if codes.ndim != 2:
+        raise ValueError(
+            f"cache must be a single cache; got a stack of shape {codes.shape[:-2]}. Use jax.vmap "
+            "or jax.lax.scan over it, or take one with jax.tree.map(lambda x: x[i], cache)"
+        )
+
+
+def as_stored_array(name: str, value: object) -> Array:
+    """`inputs.as_array`, and also a PyTorch FP8 tensor, such as safetensors loads."""
+    try:
+        return inputs.as_array(name, value)
+    except TypeError:
+        if "float8" not in str(getattr(value, "dtype", "")) or not hasattr(value, "__dlpack__"):
+            raise
+    try:  # The copy keeps a donation, or a later write to the tensor, from reaching the other.
+        return np.array(jax.dlpack.from_dlpack(value))
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise TypeError(f"{name} cannot be read as FP8, so view it as uint8: {error}") from None
+
+
+def restore_dtypes(cache: Array, scales: Array, quantiser: Quantiser) -> tuple[Array, Array]:
+    """Gives CANN's two arrays the dtypes that they lost in an .npz file, if they did."""
+    if cache.dtype == _UNTYPED and quantiser.mode == MX_FP4:
+        if (largest := cache.view(np.uint8).max(initial=0)) > 15:
+            raise ValueError(
+                f"a cache without a dtype must hold one FP4 code in each byte; got {largest}. "
+                "View it as uint8 if each byte holds two"
+            )
+        cache = cache.view(jnp.float4_e2m1fn)
+    elif cache.dtype == _UNTYPED:
+        cache = cache.view(FP8_DTYPES.get(quantiser.element_format, np.uint8))
+    if scales.dtype == _UNTYPED and quantiser.group:
+        scales = scales.view(jnp.float8_e8m0fnu)
+    return cache, scales
 
 
 def _check_cann_shape(name: str, shape: Shape) -> Shape:
@@ -147,11 +220,11 @@ def _check_cache_shapes(cache: Shape, scales: Shape) -> None:
 
 
 def check_cann_arrays(
-    cache: Array, scales: Array, quantiser: Quantiser, head_dim: int | None
+    cache: Array, scales: Array, quantiser: Quantiser, head_dim: int | None, stack_axes: int = 0
 ) -> int:
     """Checks CANN's two arrays. Returns `head_dim`, which defaults to the width of a row."""
-    _check_cache_shapes(cache.shape, scales.shape)
-    check_slot_count(math.prod(cache.shape[:2]))
+    _check_cache_shapes(cache.shape[stack_axes:], scales.shape[stack_axes:])
+    check_slot_count(*cache.shape[-4:-2])
     wanted = _E8M0_DTYPES if quantiser.group else (np.dtype(np.float32),)
     if scales.dtype not in wanted and inputs.device_dtype(scales) not in wanted:
         raise TypeError(
@@ -165,8 +238,23 @@ def check_cann_arrays(
         raise ValueError(f"cache rows must hold at least {head_dim} elements; got {width}")
     if width % quantiser.codes_per_byte:
         raise ValueError(f"cache rows must hold an even number of 4-bit elements; got {width}")
-    if scales.shape[3] < (columns := quantiser.scale_columns(head_dim)):
-        raise ValueError(f"cache_scale must have at least {columns} columns; got {scales.shape[3]}")
+    if (columns := scales.shape[-1]) < (needed := quantiser.scale_columns(head_dim)):
+        raise ValueError(f"cache_scale must have at least {needed} columns; got {columns}")
+    return head_dim
+
+
+def check_stacked_cann_arrays(
+    cache: Array, scales: Array, quantiser: Quantiser, head_dim: int | None = None
+) -> int:
+    """`check_cann_arrays` for the arrays of an `IndexerCache`, which may have leading axes."""
+    if cache.shape[:-4] != scales.shape[:-4]:
+        raise ValueError(
+            "cache and cache_scale must have the same axes ahead of [blocks, size, 1, width]; "
+            f"got {cache.shape} and {scales.shape}"
+        )
+    head_dim = check_cann_arrays(cache, scales, quantiser, head_dim, len(cache.shape[:-4]))
+    if inputs.is_empty(*cache.shape[-4:]):
+        raise ValueError(f"cache must have at least one slot; got shape {cache.shape}")
     return head_dim
 
 
@@ -191,7 +279,7 @@ def check_slots(name: str, value: object, slot_count: Extent, *, distinct: bool)
         return slots
     ordered = values.flatten()
     ordered.sort()
-    if (last := ordered.item(-1)) >= (slot_count if inputs.is_static(slot_count) else _MAX_SLOTS):
+    if (last := ordered.item(-1)) >= (slot_count if inputs.is_static(slot_count) else MAX_SLOTS):
         raise ValueError(f"{name} holds slot {last}, past the end of a cache of {slot_count} slots")
     if distinct and np.count_nonzero(repeats := ordered[1:] == ordered[:-1]):
         twice = ordered[1:][repeats & (ordered[1:] >= 0)]
@@ -254,8 +342,15 @@ def check_sequences(
     block_table: Array, lengths: Array, num_blocks: Extent, block_size: int
 ) -> None:
     """Checks concrete lengths, and those entries of a concrete table that the lengths reach."""
+    if (
+        inputs.is_static(blocks := block_table.shape[1])
+        and blocks * block_size > _MAX_SEQUENCE_KEYS
+    ):
+        raise ValueError(
+            f"block_table must span fewer than 2^31 keys; got {blocks} blocks of {block_size}"
+        )
     known_lengths, table = inputs.concrete_values(lengths), inputs.concrete_values(block_table)
-    _check_range("lengths", known_lengths, block_table.shape[1] * block_size + 1)
+    _check_range("lengths", known_lengths, blocks * block_size + 1)
     if known_lengths is not None and table is not None and _any_out_of_range(table, num_blocks):
         in_use = np.arange(table.shape[1]) * block_size < known_lengths[:, None]
         _check_range("block_table's entries in use", table[in_use], num_blocks)

@@ -50,7 +50,9 @@ def reciprocal(x: jax.Array) -> jax.Array:
         digit, remainder = jnp.divmod(remainder * 64, divisor)
         quotient = quotient * 64 + digit
     rounded = jnp.where(2 * remainder > divisor, quotient + 1, quotient).astype(jnp.float32)
-    return jnp.where(significand == 0, jnp.inf, _join(rounded, -47 - exponent - shift))
+    # 1 / 0 overflows to inf. The constant itself would trouble `debug_infs`, even where unused.
+    is_zero = significand == 0
+    return _join(jnp.where(is_zero, 1, rounded), jnp.where(is_zero, 128, -47 - exponent - shift))
 
 
 def _split(x: jax.Array) -> tuple[jax.Array, jax.Array]:

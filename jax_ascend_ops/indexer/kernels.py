@@ -44,6 +44,13 @@ def _write_tiling(
     return make_tiling(extents, **knobs)
 
 
+def _tpu_write_tiling(
+    device: Device, operands: WriteInputs[ArrayType], *, quantiser: Quantiser, **knobs: int
+) -> Tiling:
+    tiling = _write_tiling(write_tiling.tpu_tiling, device, operands, quantiser=quantiser, **knobs)
+    return write_tiling.UncompiledWriteTiling(**vars(tiling)) if quantiser.ceil_scale else tiling
+
+
 def _write_on_cpu(
     tiling: write_tiling.CpuWriteTiling, operands: WriteInputs[jax.Array], *, quantiser: Quantiser
 ) -> tuple[jax.Array, jax.Array]:
@@ -105,7 +112,7 @@ WRITE = {
         write_tiling.GPU_SWEEP,
     ),
     "tpu": Backend(
-        functools.partial(_write_tiling, write_tiling.tpu_tiling),
+        _tpu_write_tiling,
         functools.partial(_write_on_accelerator, tpu_write.write_rows),
         write_tiling.TPU_SWEEP,
     ),

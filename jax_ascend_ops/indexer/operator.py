@@ -191,12 +191,11 @@ def score(
             block_table=saturate_to_int32(arguments.block_table),
             limits=limits,
         )
-        scores = _scores(operands, options, request)
         if options.top_k is None:
-            return scores
-        selection = request.for_step(BEST_POSITIONS)
-        return compute(
-            BEST_POSITIONS, selection, lax.stop_gradient(scores), limits, top_k=options.top_k
-        )
+            return _scores(operands, options, request)
+        with jax.debug_infs(False):  # The -inf of a masked key never reaches the caller.
+            scores = lax.stop_gradient(_scores(operands, options, request))
+            selection = request.for_step(BEST_POSITIONS)
+            return compute(BEST_POSITIONS, selection, scores, limits, top_k=options.top_k)
 
     return meshes.with_auto_axes(run, PartitionSpec(*meshes.spec_of(arguments.q)[:2]), arguments)

@@ -47,10 +47,12 @@ _NON_FINITE_GROUP = -1
 class Quantiser:
     """A mode with its attributes. It implements the kernels' `Quantising` protocol.
 
-    Pickles name this class and its fields, and tuning files hold its `repr`, so none can change.
+    Pickles name this class and its fields, and tuning files hold its `repr`, so none can change. A
+    new field needs a default, which an older pickle then takes from the class.
 
     Attributes:
         source: The dtype that the keys had before they were widened to float32; see `for_keys_of`.
+        ceil_scale: Whether mode 3 follows vLLM's rule, which rounds scales up, instead of CANN's.
     """
 
     mode: Mode
@@ -58,6 +60,7 @@ class Quantiser:
     round_scale: bool
     x_scale: float
     source: np.dtype | None = None
+    ceil_scale: bool = False
 
     def __repr__(self) -> str:
         return f"mode {self.mode} {self.element_format}"
@@ -102,6 +105,12 @@ class Quantiser:
             clamped = as_float(jnp.maximum(amax, floats.bits_of(1e-4, np.float32)))
             exponent = _ceil_exponent(floats.to_bits(clamped * np.float32(1 / largest)))
             factor = (254 - exponent) << 23
+        elif self.ceil_scale:
+            # The difference of two floats' bits has the exponent of their ratio, and a mantissa of
+            # zero only if that ratio is a power of two.
+            above_largest = jnp.minimum(amax, INF_BITS) - floats.bits_of(largest, np.float32)
+            exponent = jnp.minimum(jnp.maximum(_ceil_exponent(above_largest) + 127, 1), 254)
+            factor = (254 - exponent) << 23
         else:
             exponent = jnp.maximum((amax >> 23) - int(math.log2(largest)), 0)
             factor = jnp.where(amax < 2**23, _ZERO_FACTOR, (254 - exponent) << 23)
@@ -114,7 +123,7 @@ class Quantiser:
         size, negative = floats.magnitude(bits, jnp.float32), (bits >> 31) & 1
         if self.mode == STATIC and self.x_scale < 0:
             negative ^= 1
-        if self.mode == MX_FP4 and self.source == np.float16:
+        if self.mode == MX_FP4 and self.source == np.float16 and not self.ceil_scale:
             size = self._truncate_float16_subnormals(size)
         product = as_float(size) * as_float(factor)
         # A float16 never widens to a subnormal, and MX-FP8 scales a subnormal to a zero code.

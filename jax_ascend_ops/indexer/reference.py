@@ -2,6 +2,9 @@
 
 The number formats come from ml_dtypes and from tables of values. Nothing here uses the encoders
 in `formats` or the methods of `Quantiser`, which XLA and the kernels share.
+
+`debug_nans` and `checkify` see each operation here, and every gradient goes through `scores`. So
+for valid input none makes a NaN or takes an index out of range, even if its result is discarded.
 """
 
 import functools
@@ -47,6 +50,11 @@ def _values(element_format: ElementFormat) -> np.ndarray:
     return np.concatenate([positive, -positive])
 
 
+def _look_up(table: np.ndarray, codes: jax.Array) -> jax.Array:
+    """`table[codes]` for a float32 table. It travels as bits, because it may hold NaN."""
+    return floats.from_bits(jnp.asarray(table.view(np.int32))[codes], jnp.float32)
+
+
 def _nearest_codes(magnitudes: np.ndarray, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The index of the finite magnitude nearest to |x|: with ties rounded down, and rounded up."""
     ascending = np.argsort(magnitudes)[: np.isfinite(magnitudes).sum()]
@@ -82,7 +90,8 @@ def _quantise_rows(
     scale = ieee.multiply(amax, jnp.float32(1 / _LARGEST[element_format]))
     if round_scale:
         scale = ieee.power_of_two(ieee.ceil_exponent(scale) - 127)
-    scaled = ieee.multiply(x, ieee.reciprocal(scale))
+    has_reciprocal = floats.to_bits(scale) > floats.bits_of(2.0**-128, np.float32)
+    scaled = ieee.multiply(x, ieee.reciprocal(jnp.where(has_reciprocal, scale, 1)))
     scaled = jnp.where(jnp.isfinite(scaled), scaled, x)
     return encode(scaled, element_format), jnp.where(floats.to_bits(amax) == 0, 0, scale)
 
@@ -102,8 +111,8 @@ def _quantise_mx_fp8(x: jax.Array, element_format: ElementFormat) -> tuple[jax.A
     return codes.reshape(x.shape), scales[..., 0].astype(jnp.uint8)
 
 
-def _quantise_mx_fp4(x: jax.Array, element_format: ElementFormat) -> tuple[jax.Array, jax.Array]:
-    """Mode 3: a power of two for every 32 elements, rounded down, and two codes in each byte."""
+def _scale_fp4_down(x: jax.Array, element_format: ElementFormat) -> tuple[jax.Array, jax.Array]:
+    """CANN's rule, under which large elements may clip. Returns the scaled groups and exponents."""
     groups = _in_groups(x)
     field = ieee.exponent_field(ieee.max_abs(groups))
     exponent = jnp.maximum(field - (2 if element_format == "e2m1" else 0), 0)
@@ -113,9 +122,27 @@ def _quantise_mx_fp4(x: jax.Array, element_format: ElementFormat) -> tuple[jax.A
         sticky = floats.from_bits(jnp.where((low >= 1) & (low <= 7), bits | 8, bits), jnp.float16)
         groups = floats.from_bits(floats.to_bits(_in_groups(sticky)) >> 16 << 16, jnp.float32)
     factor = jnp.where(field == 0, 0, ieee.power_of_two(127 - exponent))
-    codes = encode(ieee.multiply(groups, factor), element_format)
-    codes = jnp.where(field == 255, 0, codes).reshape(x.shape)
-    scales = jnp.where(field == 255, 255, exponent)
+    return ieee.multiply(groups, factor), exponent
+
+
+def _scale_fp4_up(x: jax.Array, element_format: ElementFormat) -> tuple[jax.Array, jax.Array]:
+    """vLLM's rule: the least scale from 2^-126 to 2^127 under which nothing clips."""
+    groups = _in_groups(x)
+    # The largest magnitude that fits under each scale but the last, from the exponent 1 upwards.
+    capacities = _FP4_MAGNITUDES[element_format][-1] * 2.0 ** np.arange(-126, 127)
+    capacities = np.minimum(capacities, np.finfo(np.float32).max).astype(np.float32)
+    exponent = 1 + (ieee.max_abs(groups) > capacities[None, None]).sum(-1, jnp.int32, keepdims=True)
+    return ieee.multiply(groups, ieee.power_of_two(127 - exponent)), exponent
+
+
+def _quantise_mx_fp4(
+    x: jax.Array, element_format: ElementFormat, ceil_scale: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Mode 3: a power of two for every 32 elements, and two codes in each byte."""
+    scaled, exponent = (_scale_fp4_up if ceil_scale else _scale_fp4_down)(x, element_format)
+    is_finite = jnp.isfinite(_in_groups(x)).all(-1, keepdims=True)
+    codes = jnp.where(is_finite, encode(scaled, element_format), 0).reshape(x.shape)
+    scales = jnp.where(is_finite, exponent, 255)
     return codes[:, 0::2] + 16 * codes[:, 1::2], scales[..., 0].astype(jnp.uint8)
 
 
@@ -126,7 +153,7 @@ def _quantise(x: jax.Array, quantiser: Quantiser) -> tuple[jax.Array, jax.Array 
     if quantiser.mode == ROW_SCALED:
         return _quantise_rows(x, quantiser.element_format, quantiser.round_scale)
     if quantiser.mode == MX_FP4:
-        return _quantise_mx_fp4(x, quantiser.element_format)
+        return _quantise_mx_fp4(x, quantiser.element_format, quantiser.ceil_scale)
     scaled = ieee.multiply(x.astype(jnp.float32), jnp.float32(quantiser.x_scale))
     return encode(scaled, quantiser.element_format), None
 
@@ -139,8 +166,10 @@ def write(operands: WriteInputs[jax.Array], *, quantiser: Quantiser) -> tuple[ja
         if new is None:
             return stored
         rows = stored.reshape(math.prod(stored.shape[:-1]), stored.shape[-1])
-        slots = jnp.where(operands.slots < 0, int32(rows.shape[0]), operands.slots)
-        return rows.at[slots, : new.shape[1]].set(new, mode="drop").reshape(stored.shape)
+        spare = int32(rows.shape[0])  # A row past the end, which takes the skipped tokens.
+        slots = jnp.where((operands.slots >= 0) & (operands.slots < spare), operands.slots, spare)
+        written = jnp.pad(rows, ((0, 1), (0, 0))).at[slots, : new.shape[1]].set(new)
+        return written[:-1].reshape(stored.shape)
 
     return write_as_bytes(
         lambda cache, scales: (store(cache, new_codes), store(scales, new_scales)), operands
@@ -152,18 +181,21 @@ def read(
 ) -> jax.Array:
     """The float32 keys in `slots`, and zeros for a slot outside the cache."""
     exists = (slots >= 0) & (slots < int32(codes.shape[0]))
-    codes, scales = take(codes, slots).astype(jnp.int32), take(scales, slots)
+    # Row 0 stands in for a missing one. It may hold a stale NaN, so it is zeroed ahead of decoding.
+    rows, kept = jnp.where(exists, slots, 0), exists[..., None]
+    codes = jnp.where(kept, take(codes, rows), 0).astype(jnp.int32)
+    scales = jnp.where(kept, take(scales, rows), 0)
     if quantiser.mode == MX_FP4:
         codes = jnp.stack([codes % 16, codes // 16], -1).reshape(*slots.shape, 2 * codes.shape[-1])
-    values = jnp.asarray(_values(quantiser.element_format))[codes]
+    values = _look_up(_values(quantiser.element_format), codes)
     if quantiser.mode == STATIC:
         keys = floats.divide(values, jnp.float32(quantiser.x_scale))
     elif quantiser.mode == ROW_SCALED:
         keys = values * scales
     else:
         powers = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
-        keys = values * jnp.asarray(powers)[scales.astype(jnp.int32)].repeat(32, axis=-1)
-    return jnp.where(exists[..., None], keys, 0)
+        keys = values * _look_up(powers, scales.astype(jnp.int32)).repeat(32, axis=-1)
+    return jnp.where(kept, keys, 0)
 
 
 def scores(operands: ScoreInputs[jax.Array], *, quantiser: Quantiser, block_size: int) -> jax.Array:
@@ -177,11 +209,14 @@ def scores(operands: ScoreInputs[jax.Array], *, quantiser: Quantiser, block_size
     keys = read(operands.codes, operands.scales, slots, quantiser=quantiser)
     logits = jnp.einsum("bqhd,bkd->bqhk", operands.q.astype(jnp.float32), keys, precision="highest")
     totals = (operands.weights[..., None] * jax.nn.relu(logits)).sum(2)
-    return jnp.where(visible, jnp.where(exists[:, None], totals, jnp.nan), -jnp.inf)
+    # This is NaN for a visible key that does not exist, without making a NaN for any other.
+    missing = jnp.where(visible & ~exists[:, None], int32(floats.bits_of(np.nan, np.float32)), 0)
+    return jnp.where(visible, totals + floats.from_bits(missing, jnp.float32), -jnp.inf)
 
 
 def best_positions(scores: jax.Array, limits: jax.Array, *, top_k: int) -> jax.Array:
     """int32 [B, Sq, top_k]: the visible positions by descending score, and then -1."""
+    scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)
     order = jnp.argsort(scores, descending=True, stable=True, dtype=jnp.int32)
     order = jnp.where(order < limits[:, :, None], order, -1)
     return jnp.pad(order, ((0, 0), (0, 0), (0, top_k)), constant_values=-1)[:, :, :top_k]

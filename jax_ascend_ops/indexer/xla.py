@@ -208,8 +208,10 @@ def _best_positions(
 ) -> jax.Array:
     """Both strategies keep ties in order, so masked keys come after all visible ones."""
     count = jax.core.min_dim(top_k, scores.shape[2])
+    # Both order floats by their bits, which would put a negative NaN behind the masked keys.
+    scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)
     if tiling.strategy == "sort":
-        sort_keys = floats.argmax_key(floats.to_bits(scores), scores.dtype, nan_is_greatest=True)
+        sort_keys = floats.sort_key(floats.to_bits(scores), scores.dtype)
         positions = jnp.argsort(~sort_keys, stable=True, dtype=jnp.int32)[..., :count]
     else:
         # top_k orders +0 above -0, but they must tie.

@@ -69,6 +69,15 @@ class GpuWriteTiling(WriteTiling):
     rows_in_flight: int
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class UncompiledWriteTiling(WriteTiling):
+    """The TPU's `WriteTiling`, for arithmetic that its compiler has never built."""
+
+    @property
+    def reason_to_avoid(self) -> str:
+        return "with this arithmetic it has only been interpreted, and never compiled for a TPU"
+
+
 def cpu_tiling(
     extents: WriteExtents,
     *,

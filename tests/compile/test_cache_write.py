@@ -1,5 +1,7 @@
 """Compiles the cache write's kernels with the real compilers, without running them."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -34,6 +36,16 @@ def test_cache_write_in_place_past_2_gib(target, mode, element_format, width, dt
         assert_in_flight(program, tiling.tokens_per_block * width * operands[1].dtype.itemsize)
     assert program.temporary_bytes < 16 * MB
     assert program.aliased_bytes >= jax.tree.leaves(cache)[0].size > 2**31
+
+
+def test_cache_write_with_ceil_scale(target):
+    if not target.is_gpu and not os.environ.get("JAO_COMPILE_UNTRIED"):
+        pytest.skip("it has never been compiled for a TPU; set JAO_COMPILE_UNTRIED=1 to try")
+    options = {"quant_mode": 3, "ceil_scale": True}
+    cache = jax.eval_shape(lambda: jao.IndexerCache.empty(4096, 64, 128, **options))
+    operands = cache, spec((1000, 128), jnp.bfloat16), spec((1000,), jnp.int32)
+    program, _ = compile_kernel(target, jao.IndexerCache.write, *operands, donated=1, registers=128)
+    assert program.temporary_bytes < MB
 
 
 def test_cache_write_to_canns_arrays(target):

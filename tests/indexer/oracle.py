@@ -51,7 +51,7 @@ def _ceil_exponent(s):
 
 
 @np.errstate(all="ignore")
-def quantise(x, mode, element_format, round_scale=True, x_scale=1.0):
+def quantise(x, mode, element_format, round_scale=True, x_scale=1.0, ceil_scale=False):
     """The bytes and the scales of keys [T, d]. Mode 2's scales are None.
 
     It lacks CANN's treatment of float16 subnormals in mode 3, which the test vectors cover.
@@ -73,6 +73,10 @@ def quantise(x, mode, element_format, round_scale=True, x_scale=1.0):
         inverse = np.float32(1 / LARGEST[element_format])
         exponent = _ceil_exponent(np.maximum(amax, np.float32(1e-4)) * inverse)
         product = np.where(np.isfinite(amax), np.ldexp(groups, 127 - exponent), np.nan)
+    elif ceil_scale:  # vLLM's formula, in float64
+        ratio = np.nan_to_num(amax.astype(np.float64)) / FP4[element_format][-1]
+        exponent = np.clip(np.ceil(np.log2(ratio)), -126, 127).astype(np.int32) + 127
+        product = np.where(np.isfinite(amax), np.ldexp(groups, 127 - exponent), 0)
     else:
         field = amax.view(np.int32) >> 23
         exponent = np.maximum(field - 2 * (element_format == "e2m1"), 0)

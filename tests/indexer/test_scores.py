@@ -14,6 +14,7 @@ from tests.indexer import oracle
 from tests.indexer.support import CACHE_FORMATS, cache_of
 from tests.sampling import sample_product
 from tests.support import (
+    ALL_BUT_THE_CPU_KERNEL,
     assert_matches,
     on_cpu_only,
     spec,
@@ -103,6 +104,31 @@ def test_each_selection_strategy(strategy):
         select = functools.partial(xla.BEST_POSITIONS.run, xla.SelectionTiling(strategy))
     best = jax.jit(functools.partial(select, top_k=9))(scores, np.int32([[7]]))
     assert best.tolist() == [[[1, 6, 0, 2, 4, 5, 3, -1, -1]]]
+
+
+@pytest.mark.parametrize("strategy", ["reference", "top_k", "sort"])
+def test_nan_of_either_sign_ranks_as_infinity(strategy):
+    nan, inf = np.nan, np.inf
+    scores = np.float32([[[-inf, -nan, 2, inf, nan, -inf, -inf, -inf]]])
+    select = reference.best_positions
+    if strategy != "reference":
+        select = functools.partial(xla.BEST_POSITIONS.run, xla.SelectionTiling(strategy))
+    best = jax.jit(functools.partial(select, top_k=9))(scores, np.int32([[6]]))
+    assert best.tolist() == [[[1, 3, 4, 2, 0, 5, -1, -1, -1]]]
+
+
+@pytest.mark.parametrize("implementation", ALL_BUT_THE_CPU_KERNEL)
+def test_padding_comes_only_after_every_visible_key(implementation):
+    """Key 1 holds a NaN, which is negative in the first sequence. A score overflows to -inf."""
+    codes = np.full((2, 32, 1, 128), 0x38, np.uint8)  # 1 in E4M3
+    codes[:, 1, 0, 5] = 0xFF, 0x7F
+    scales = np.ones((2, 32, 1, 1), np.float32)
+    scales[:, :4, 0, 0] = 3e38, 1, 2, 1
+    cache = jao.IndexerCache.from_arrays(codes, scales, element_format="e4m3")
+    q, weights = np.ones((2, 2, 1, 128), np.float32), np.float32([[[1], [-1]]] * 2)
+    options = {"top_k": 8, "causal": False, "implementation": implementation}
+    best = jao.lightning_indexer(q, weights, cache, [[0], [1]], [4, 4], **options)
+    assert best.tolist() == [[[0, 1, 2, 3, -1, -1, -1, -1], [1, 3, 2, 0, -1, -1, -1, -1]]] * 2
 
 
 def test_the_reference_does_not_select_with_xlas_top_k():

@@ -28,6 +28,7 @@ def _write_case(
     transformed: bool = False,
     round_scale: bool = True,
     x_scale: float = 1.0,
+    ceil_scale: bool = False,
 ) -> Case:
     """Keys of many magnitudes, with zeros, inf, NaN and skipped tokens, into a cache in use."""
 
@@ -44,8 +45,10 @@ def _write_case(
         element_format=element_format,
         round_scale=round_scale,
         x_scale=x_scale,
+        ceil_scale=ceil_scale,
     )
     name = f"mode {mode} {element_format}, {np.dtype(dtype)}[{tokens}, {width}]"
+    name += ", ceil_scale" if ceil_scale else ""
     return Case(name, function, make, transformed=transformed)
 
 
@@ -71,6 +74,7 @@ _WRITE_CASES = [
     _typed_write_case(),
     _write_case(1, "e4m3", jnp.bfloat16, 70, 128),
     _write_case(1, "e5m2", jnp.bfloat16, 5, 288),  # Wide enough for XLA's "long_rows".
+    _write_case(3, "e2m1", jnp.bfloat16, 6, 128, ceil_scale=True),
 ]
 
 
