@@ -85,7 +85,16 @@ def cases_table(first: Report, *others: Report) -> str:
         for baseline in baselines.NAMES:
             row.append(format_speedup(compared[baseline] / ours if baseline in compared else None))
         rows.append(row + [format_speedup(each.get(name)) for each in other_speedups])
-    heading = ["Case", "Implementation", "ms", "Temporary MB", "Compile s", "jnp", "PyTorch", "torch.compile"]
+    heading = [
+        "Case",
+        "Implementation",
+        "ms",
+        "Temporary MB",
+        "Compile s",
+        "jnp",
+        "PyTorch",
+        "torch.compile",
+    ]
     return table(heading + [f"Fastest baseline, {jax_version(each)}" for each in others], rows)
 
 

@@ -47,7 +47,11 @@ def choose(call: Call, device: Device, *, partitioned: bool = False) -> Choice:
     Raises:
         UnsupportedError: If the call names an implementation that does not support it.
     """
-    device = dataclasses.replace(device, partitioned=partitioned)
+    with call.keeping_64_bits():
+        return _choose(call, dataclasses.replace(device, partitioned=partitioned))
+
+
+def _choose(call: Call, device: Device) -> Choice:
     if (named := call.request.implementation) is not None:
         try:
             return _prepare(call, named, _make_tiling(call, named, device))

@@ -1,6 +1,5 @@
 """The primitive through which operators run, so that the choice is made at lowering."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -107,10 +106,7 @@ def _lower(
     choice = choose(call, device, partitioned=partitioned)
     function = _implementation(call, choice)
     allows_x64 = choice.implementation.allows_x64
-    with (
-        declare_tpu_kind(device),
-        contextlib.nullcontext() if allows_x64 else jax.enable_x64(False),
-    ):
+    with declare_tpu_kind(device), call.keeping_64_bits() if allows_x64 else jax.enable_x64(False):
         return mlir.lower_fun(function, multiple_results=True)(
             meshes.unvarying_context(ctx), *operands
         )

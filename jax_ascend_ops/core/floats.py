@@ -78,6 +78,15 @@ def divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
     return x / jnp.where(jnp.isnan(x), 1, divisor.astype(x.dtype))
 
 
+def nan_where(flags: jax.Array, x: jax.Array) -> jax.Array:
+    """`x`, with NaN where `flags` is set. The derivative of x is kept.
+
+    It makes no NaN if no flag is set, so that `debug_nans` and `checkify` find none.
+    """
+    nan_bits = bits_dtype(x.dtype).type(bits_of(np.nan, x.dtype))
+    return jnp.where(flags, x + from_bits(jnp.where(flags, nan_bits, 0), x.dtype), x)
+
+
 def round_to_float16(x: jax.Array) -> jax.Array:
     """The float16 nearest to each float32, as float32.
 

@@ -24,6 +24,15 @@ def take(source: jax.Array, rows: jax.Array) -> jax.Array:
     return source.at[rows].get(mode="clip", wrap_negative_indices=False)
 
 
+def clamp(positions: jax.Array, size: Extent) -> jax.Array:
+    """Moves int32 positions into [0, size), for a gather whose other results are discarded.
+
+    The gather would do so itself, but `checkify` reports that. It cannot see into a kernel or the
+    XLA path, so only the references and the code around an operator need this.
+    """
+    return lax.clamp(int32(0), positions, jnp.maximum(int32(size) - 1, 0))
+
+
 def saturate_to_int32(integers: jax.Array) -> jax.Array:
     """Converts indices to int32. One that does not fit stays out of range, and does not wrap."""
     limit = jnp.iinfo(jnp.int32).max

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
@@ -119,6 +120,7 @@ def with_auto_axes(
         result_specs: A `PartitionSpec` for all results, or a pytree of them. Only used when an
             operand lives on a mesh with explicit axes.
     """
+    operands = jax.tree.map(jnp.asarray, operands)  # Under disable_jit, NumPy arrays get this far.
     meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands)]
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:

@@ -1,5 +1,6 @@
 """The record that describes an operator to dispatch, and the record of one call of it."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -13,10 +14,14 @@ from jax_ascend_ops.core.implementations import (
     Implementation,
     ImplementationName,
 )
+from jax_ascend_ops.core.inputs import keeping_64_bits
 from jax_ascend_ops.core.types import ArrayType, PyTree
 
 # Overrides of a tiling's defaults, by name. `tune` tries them, and tests force small tiles so.
 Knobs: TypeAlias = Mapping[str, Any]
+
+# The `reason_to_avoid` of a TPU kernel that has changed since the TPU compiler last built it.
+NOT_COMPILED_FOR_TPU = "this version of the kernel has not been compiled for a TPU"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,3 +182,7 @@ class Call:
 
     def result_types(self) -> PyTree:
         return self.operator.result_types(*self.operand_types, **dict(self.attributes))
+
+    def keeping_64_bits(self) -> contextlib.AbstractContextManager[object]:
+        """Turns JAX's 64-bit mode on if an operand or a result needs it."""
+        return keeping_64_bits((self.operand_types, self.result_types()))

@@ -19,7 +19,11 @@ def no_pair(
     x: jax.Array,
     y: jax.Array,
 ) -> jax.Array:
-    """`not predicate(x, y).any()`, for an elementwise predicate and arrays of one shape."""
+    """`not predicate(x, y).any()`, for an elementwise predicate and arrays of one shape.
+
+    The predicate gets elements of one byte as int8, since the compiler has no FP8 arithmetic.
+    """
+    dtype = jnp.dtype(jnp.int8) if x.dtype.itemsize == 1 and x.dtype != jnp.bool_ else x.dtype
 
     def initialise(block: jax.Array, x_ref: jax.Ref, y_ref: jax.Ref, no_hit_ref: jax.Ref) -> None:
         no_hit_ref[...] = jnp.bool_(True)
@@ -47,6 +51,6 @@ def no_pair(
         [Stage(initialise, range(1)), Stage(search, range(ceil_div(x.size, tiling.block)))],
         name="search",
         threads=tiling.threads,
-        inputs=[View.flat(x), View.flat(y)],
+        inputs=[View(each, (x.size,), dtype) for each in (x, y)],
         outputs=[jax.ShapeDtypeStruct((), jnp.bool_)],
     )[0]

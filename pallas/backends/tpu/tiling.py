@@ -56,8 +56,8 @@ def tpu_stream(shape: tuple[int, ...], dtype: np.dtype, *, tile: int = 2**17) ->
         block = (round_up(min(tile, size), sublanes * TPU_LANES),)
         if len(shape) >= 2:
             copies = "XLA copies the operands to flatten them: their width is not a multiple of 128"
-    if dtype in (np.float16, np.bool_):
-        copies = f"Mosaic TPU cannot load {dtype}, so XLA converts the operands first"
+    if dtype in (np.float16, np.bool_) or dtype.name.startswith("float8"):
+        copies = f"the TPU kernel cannot load {dtype}, so XLA converts the operands first"
     grid = tuple(map(ceil_div, view, block))
     return TpuStreamTiling(view=view, block=block, grid=grid, copies=copies)
 
