@@ -28,6 +28,7 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
     scale_grad_by_freq: bool = False,
+    skip_negative: bool = False,
     implementation: ImplementationName | None = None,
 ) -> jax.Array:
     """`jao.embedding_bag` for a table that is sharded by rows.
@@ -40,8 +41,8 @@ def embedding_bag(
         weight: The table, [V, D]. V must be a multiple of the number of devices along `axis_name`.
             Place it with `NamedSharding(mesh, PartitionSpec(axis_name))`, or it will be moved there
             on every call.
-        mesh: A mesh with automatic or explicit axes. 2-D indices may be sharded by bag over its
-            other axes. Automatic axes are used for that if they divide B.
+        mesh: A mesh with automatic or explicit axes. Indices of two or more axes may have their
+            first sharded over its other axes. Automatic axes are used for that if they divide it.
         axis_name: The mesh axis, or axes, over which the rows are sharded.
 
     Returns:
@@ -60,6 +61,7 @@ def embedding_bag(
         include_last_offset=include_last_offset,
         padding_idx=padding_idx,
         scale_grad_by_freq=scale_grad_by_freq,
+        skip_negative=skip_negative,
     )
     if not inputs.is_static(*(n for x in arrays if x is not None for n in x.shape)):
         raise ValueError(
@@ -125,7 +127,8 @@ def _pool(
         bags = operator.make_bags(indices, offsets, weights, options, request)
         local_bags, local_options = row_sharding.to_local_indices(bags, shard.shape[0], options)
         y, _ = operator.pool(shard, local_bags, local_options, request)
-        return row_sharding.nan_for_invalid_bags(y, bags, table.shape[0], options.mode)
+        y = row_sharding.nan_for_invalid_bags(y, bags, table.shape[0], options)
+        return operator.unmerge_bags(y, indices)
 
     def shard(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:
         return meshes.split_first_axis(x, mesh, axes)

@@ -14,6 +14,7 @@ from jax_ascend_ops.core.dispatch import compute
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.indexing import saturate_to_int32
 from jax_ascend_ops.core.infer_shapes import with_shape_rule
+from jax_ascend_ops.core.inputs import device_dtype
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.core.types import ArrayLike
 
@@ -26,6 +27,7 @@ class EmbeddingBagResult(NamedTuple):
     Attributes:
         y: [B, D], the pooled rows.
         offset2bag: [N], the bag of each index, padding included. It is -1 after the final offset.
+            Indices and bags with several axes are counted in row-major order.
         bag_size: [B], how many indices of each bag are not padding. With `include_last_offset` it
             is [B + 1], and the last entry is 0.
         max_indices: In max mode [B, D], the row of the table that each maximum came from, or -1 for
@@ -54,6 +56,7 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
     scale_grad_by_freq: bool = False,
+    skip_negative: bool = False,
     implementation: ImplementationName | None = None,
 ) -> jax.Array:
     """Looks up rows of a table and pools each bag of them (CANN's EmbeddingBag).
@@ -63,18 +66,20 @@ def embedding_bag(
 
     Args:
         weight: The table, [V, D], in float32, float16, bfloat16 or float64.
-        indices: Integers in [0, V). Either [N] with `offsets`, or [B, L] with one bag in each row.
+        indices: Integers in [0, V). Either [N] with `offsets`, or [..., L] with one bag along the
+            last axis. B then stands for all the leading axes.
         offsets: Integers [B], the position at which each bag starts. The last bag ends at N. Not
             used with 2-D indices.
         mode: "sum", "mean" or "max".
-        per_sample_weights: A factor for each index, with the shape of `indices` and the dtype of
-            `weight`. Only allowed in sum mode.
+        per_sample_weights: A factor for each index, with the shape of `indices` and any float
+            dtype. It is never rounded to a 16-bit table's. Only allowed in sum mode.
         include_last_offset: Whether `offsets` has B + 1 entries, of which the final one ends the
             last bag. Indices after it are ignored, so they can be padded to a fixed length.
         padding_idx: A row that is left out of every bag. Negative values count from the end of the
             table, so CANN's -1, which means no padding, is None here.
         scale_grad_by_freq: Whether to divide each row's gradient by the number of times that the
             row occurs in all bags.
+        skip_negative: Whether a negative index is padding, as in FBGEMM, instead of an error.
         implementation: None to choose automatically, or "reference", "xla", "pallas_cpu", ...
 
     Returns:
@@ -95,6 +100,7 @@ def embedding_bag(
         include_last_offset=include_last_offset,
         padding_idx=padding_idx,
         scale_grad_by_freq=scale_grad_by_freq,
+        skip_negative=skip_negative,
     )
     return _pool(*arrays, options=options, request=Request.of(implementation))
 
@@ -110,6 +116,7 @@ def embedding_bag_with_aux(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
     scale_grad_by_freq: bool = False,
+    skip_negative: bool = False,
     implementation: ImplementationName | None = None,
 ) -> EmbeddingBagResult:
     """`embedding_bag` with all four of CANN's outputs. It takes the same arguments.
@@ -130,6 +137,7 @@ def embedding_bag_with_aux(
         include_last_offset=include_last_offset,
         padding_idx=padding_idx,
         scale_grad_by_freq=scale_grad_by_freq,
+        skip_negative=skip_negative,
     )
     return _pool_with_aux(*arrays, options=options, request=Request.of(implementation))
 
@@ -146,6 +154,7 @@ def embedding_bag_sparse_grad(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
     scale_grad_by_freq: bool = False,
+    skip_negative: bool = False,
     implementation: ImplementationName | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The gradient of `embedding_bag` with respect to `weight`, for only the rows that it reads.
@@ -174,6 +183,7 @@ def embedding_bag_sparse_grad(
         include_last_offset=include_last_offset,
         padding_idx=padding_idx,
         scale_grad_by_freq=scale_grad_by_freq,
+        skip_negative=skip_negative,
     )
     cotangent = checks.check_cotangent(cotangent, arrays, options)
     return _sparse_grad(cotangent, *arrays, options=options, request=Request.of(implementation))
@@ -186,6 +196,7 @@ def embedding_renorm(
     max_norm: ArrayLike,
     *,
     norm_type: float = 2.0,
+    skip_negative: bool = False,
     implementation: ImplementationName | None = None,
 ) -> jax.Array:
     """Limits the norms of the indexed rows, as PyTorch's `max_norm` option does in place.
@@ -198,6 +209,7 @@ def embedding_renorm(
         indices: Integers in [0, V), of any shape. Traced indices outside that range are skipped.
         max_norm: A non-negative scalar, which may be traced.
         norm_type: The p of the p-norm: a positive number or `float("inf")`.
+        skip_negative: Whether a negative index is skipped, instead of an error.
         implementation: None to choose automatically, "xla" or "reference".
 
     Returns:
@@ -207,16 +219,18 @@ def embedding_renorm(
         TypeError, ValueError: For a wrong dtype, shape or `norm_type`, or for indices or a
             `max_norm` whose values are known and invalid.
     """
-    table, indices, max_norm, norm_type = checks.check_renorm(weight, indices, max_norm, norm_type)
+    table, indices, max_norm, norm_type = checks.check_renorm(
+        weight, indices, max_norm, norm_type, skip_negative
+    )
     request = Request.of(implementation)
     return _renorm(table, indices, max_norm, norm_type=norm_type, request=request)
 
 
 def _y_spec(table: jax.Array, indices: jax.Array) -> PartitionSpec:
-    """On an explicit mesh, y is sharded like the bags on one axis and the table on the other."""
-    by_bag = meshes.spec_of(indices)[0] if indices.ndim == 2 else None
+    """On an explicit mesh, y is sharded like the bags, and in its last axis like the table."""
+    by_bag = meshes.spec_of(indices)[:-1] or (None,)
     by_column = meshes.spec_of(table)[1]
-    return PartitionSpec(by_bag, None if meshes.share_an_axis(by_bag, by_column) else by_column)
+    return PartitionSpec(*by_bag, None if meshes.share_an_axis(by_column, by_bag) else by_column)
 
 
 _jit_bag = functools.partial(jax.jit, static_argnames=("options", "request"))
@@ -236,7 +250,7 @@ def _pool(
         table: jax.Array, indices: jax.Array, offsets: jax.Array | None, weights: jax.Array | None
     ) -> jax.Array:
         bags = operator.make_bags(indices, offsets, weights, options, request)
-        return operator.pool(table, bags, options, request)[0]
+        return operator.unmerge_bags(operator.pool(table, bags, options, request)[0], indices)
 
     return meshes.with_auto_axes(pool, _y_spec(table, indices), table, indices, offsets, weights)
 
@@ -251,7 +265,7 @@ def _pool_with_aux(
     options: Options,
     request: Request,
 ) -> EmbeddingBagResult:
-    is_64_bit = any(x is not None and x.dtype.itemsize == 8 for x in (indices, offsets))
+    is_64_bit = any(x is not None and device_dtype(x).itemsize == 8 for x in (indices, offsets))
     is_max = options.mode == "max"
 
     def pool(
@@ -263,14 +277,17 @@ def _pool_with_aux(
         max_indices = jnp.zeros(0, jnp.int32)
         if argmax is not None:
             max_indices = jnp.where(argmax >= 0, bags.index_at(argmax), -1)
+            max_indices = operator.unmerge_bags(max_indices, indices)
         dtype = jnp.int64 if is_64_bit else jnp.int32
-        integers = bags.segment_ids(), sizes, max_indices
-        return EmbeddingBagResult(y, *(x.astype(dtype) for x in integers))
+        integers = bags.segment_ids(), operator.unmerge_bags(sizes, indices), max_indices
+        return EmbeddingBagResult(
+            operator.unmerge_bags(y, indices), *(x.astype(dtype) for x in integers)
+        )
 
     y_spec = _y_spec(table, indices)
-    by_bag = PartitionSpec(y_spec[0])
+    by_index, by_bag = PartitionSpec(y_spec[0]), PartitionSpec(*tuple(y_spec)[:-1])
     specs = EmbeddingBagResult._make(
-        (y_spec, by_bag, by_bag, y_spec if is_max else PartitionSpec())
+        (y_spec, by_index, by_bag, y_spec if is_max else PartitionSpec())
     )
     return meshes.with_auto_axes(pool, specs, table, indices, offsets, weights)
 
@@ -294,10 +311,10 @@ def _sparse_grad(
         weights: jax.Array | None,
     ) -> tuple[jax.Array, jax.Array]:
         bags = operator.make_bags(indices, offsets, weights, options, request)
+        cotangent = cotangent.astype(table.dtype).reshape(bags.num_bags, table.shape[1])
         return operator.sparse_gradient(cotangent, table, bags, options, request)
 
     specs = PartitionSpec(), PartitionSpec(None, meshes.spec_of(table)[1])
-    cotangent = cotangent.astype(table.dtype)
     return meshes.with_auto_axes(gradient, specs, cotangent, table, indices, offsets, weights)
 
 

@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_ascend_ops.bag.options import Mode
 from jax_ascend_ops.core import floats
-from jax_ascend_ops.core.indexing import int32, iota, take
+from jax_ascend_ops.core.indexing import clamp, int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty
 from jax_ascend_ops.core.types import Extent
 
@@ -62,17 +62,20 @@ class Bags(NamedTuple):
         kept_before = jnp.pad(jnp.cumsum(kept, dtype=jnp.int32), (1, 0))
         return jnp.diff(take(kept_before, self.bounds))
 
-    def has_invalid_index(self, table_rows: Extent) -> jax.Array:
-        """bool [B]: which bags have an index outside the table."""
-        flags = (~in_table(self.indices, table_rows)).astype(jnp.int32)
+    def has_invalid_index(self, table_rows: Extent, padding_idx: int | None) -> jax.Array:
+        """bool [B]: which bags have an index that is neither in the table nor padding."""
+        is_invalid = ~in_table(self.indices, table_rows)
+        if padding_idx is not None:
+            is_invalid &= self.indices != padding_idx
+        flags = is_invalid.astype(jnp.int32)
         return self._replace(indices=flags).sizes(padding_idx=0) > 0  # Counts the nonzero flags.
 
     def index_at(self, positions: jax.Array) -> jax.Array:
         """The indices at `positions` [B, k]. Unspecified where a position is not in its bag."""
         if self.bounds is not None or is_empty(*self.indices.shape):
-            return take(self.indices.reshape(-1), positions)
+            return take(self.indices.reshape(-1), clamp(positions, self.indices.size))
         # Gathering within each row needs no communication if the bags are sharded.
-        columns = positions - self.starts()[:, None]
+        columns = clamp(positions - self.starts()[:, None], self.indices.shape[1])
         return jnp.take_along_axis(self.indices, columns, 1, mode="clip")
 
     def starts(self) -> jax.Array:
@@ -110,7 +113,8 @@ def is_pooled(indices: jax.Array, table_rows: Extent, padding_idx: int | None) -
 
 def count_at_most(values: jax.Array, size: Extent) -> jax.Array:
     """int32 [size]: for each i, how many of the non-negative `values` are at most i."""
-    return jnp.cumsum(jnp.zeros(size, jnp.int32).at[values].add(1, mode="drop"), dtype=jnp.int32)
+    counts = jnp.zeros(size + 1, jnp.int32).at[clamp(values, size + 1)].add(1)
+    return jnp.cumsum(counts[:size], dtype=jnp.int32)
 
 
 def take_rows(table: jax.Array, rows: jax.Array) -> jax.Array:

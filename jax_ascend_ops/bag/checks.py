@@ -38,15 +38,19 @@ def check_bag(
     include_last_offset: object,
     padding_idx: object,
     scale_grad_by_freq: object,
+    skip_negative: object,
 ) -> tuple[BagArrays, Options]:
     """Checks the arguments of `embedding_bag`. With 2-D indices, the offsets' values are unused."""
     table, indices = _check_table_and_indices(weight, indices)
     offsets = None if offsets is None else inputs.as_integer_array("offsets", offsets)
+    skip_negative = inputs.as_flag("skip_negative", skip_negative)
+    padding_idx = _check_padding_idx(padding_idx, table.shape[0])
     options = Options(
         _check_mode(mode),
         inputs.as_flag("include_last_offset", include_last_offset) and indices.ndim == 1,
-        _check_padding_idx(padding_idx, table.shape[0]),
+        -1 if skip_negative and padding_idx is None else padding_idx,
         inputs.as_flag("scale_grad_by_freq", scale_grad_by_freq),
+        skip_negative,
         table_is_computed=inputs.is_traced(table) and compat.is_computed(table),
     )
     offsets_shape = None if offsets is None else offsets.shape
@@ -55,16 +59,11 @@ def check_bag(
     if per_sample_weights is not None:
         weights = inputs.as_float_array("per_sample_weights", per_sample_weights)
         _check_weights_shape(weights.shape, indices.shape, options.mode)
-        if inputs.device_dtype(weights) != inputs.device_dtype(table):
-            raise TypeError(
-                f"per_sample_weights must have the dtype of weight, {table.dtype}; "
-                f"got {weights.dtype}"
-            )
     in_bags = None
     if indices.ndim == 1 and offsets is not None:
         in_bags = _check_offset_values(offsets, indices.shape[0], options.include_last_offset)
-    _check_index_values(indices, table.shape[0], in_bags)
-    if in_bags == 0:  # No index was checked, so an invalid 64-bit one must not wrap into range.
+    _check_index_values(indices, table.shape[0], skip_negative, in_bags)
+    if in_bags == 0 or skip_negative:  # A 64-bit index outside the table must not wrap into it.
         indices = inputs.clip_before_narrowing(indices)
     return BagArrays(table, indices, offsets, weights), options
 
@@ -72,15 +71,15 @@ def check_bag(
 def check_cotangent(cotangent: object, arrays: BagArrays, options: Options) -> Array:
     cotangent = inputs.as_float_array("cotangent", cotangent)
     offsets_shape = None if arrays.offsets is None else arrays.offsets.shape
-    num_bags = _num_bags(arrays.indices.shape, offsets_shape, options.include_last_offset)
-    _check_same_shape("cotangent", cotangent.shape, "y", (num_bags, arrays.table.shape[1]))
+    bags = _shape_of_bags(arrays.indices.shape, offsets_shape, options.include_last_offset)
+    _check_same_shape("cotangent", cotangent.shape, "y", (*bags, arrays.table.shape[1]))
     return cotangent
 
 
 def check_renorm(
-    weight: object, indices: object, max_norm: object, norm_type: object
+    weight: object, indices: object, max_norm: object, norm_type: object, skip_negative: object
 ) -> tuple[Array, Array, Array, float]:
-    """Checks the arguments of `embedding_renorm`, and returns them in the same order."""
+    """Checks the arguments of `embedding_renorm`, and returns the first four."""
     table, indices = _check_table_and_indices(weight, indices)
     max_norm = inputs.as_array("max_norm", max_norm)
     if max_norm.ndim != 0 or jnp.iscomplexobj(max_norm):
@@ -90,8 +89,8 @@ def check_renorm(
         raise ValueError(f"max_norm must be 0 or more; got {value}")
     if not isinstance(norm_type, numbers.Real) or not float(norm_type) > 0:
         raise ValueError(f"norm_type must be a positive number or inf; got {norm_type!r}")
-    _check_index_values(indices, table.shape[0])
-    return table, indices, max_norm, float(norm_type)
+    _check_index_values(indices, table.shape[0], inputs.as_flag("skip_negative", skip_negative))
+    return table, inputs.clip_before_narrowing(indices), max_norm, float(norm_type)
 
 
 def bag_shapes(
@@ -109,12 +108,12 @@ def bag_shapes(
     mode = _check_mode(mode)
     has_last = inputs.as_flag("include_last_offset", include_last_offset) and len(indices) == 1
     _check_bag_shapes(indices, offsets, has_last)
-    num_bags = _num_bags(indices, offsets, has_last)
-    y = (num_bags, table[1] if shapes.is_known(*table) else UNKNOWN)
+    bags = _shape_of_bags(indices, offsets, has_last)
+    y = (*bags, table[1] if shapes.is_known(*table) else UNKNOWN)
     return {
         "y": y,
         "offset2bag": (shapes.product(*indices),),
-        "bag_size": (UNKNOWN if num_bags == UNKNOWN else num_bags + has_last,),
+        "bag_size": (bags[0] + 1,) if has_last and shapes.is_known(*bags) else bags,
         "max_indices": y if mode == "max" else (0,),
     }
 
@@ -124,8 +123,8 @@ def sparse_gradient_shapes(
 ) -> dict[str, Shape]:
     """The rule of `embedding_bag_sparse_grad`."""
     forward = bag_shapes(weight, indices, **others)
-    shapes.check_rank("cotangent", shapes.as_shape("cotangent", cotangent), 2)
-    return {"rows": forward["offset2bag"], "values": (*forward["offset2bag"], forward["y"][1])}
+    shapes.check_rank("cotangent", shapes.as_shape("cotangent", cotangent), len(forward["y"]))
+    return {"rows": forward["offset2bag"], "values": (*forward["offset2bag"], forward["y"][-1])}
 
 
 def renorm_shapes(weight: object, **_: object) -> dict[str, Shape]:
@@ -138,8 +137,12 @@ def _check_table_shape(table: Shape) -> Shape:
 
 
 def _check_bag_shapes(indices: Shape, offsets: Shape | None, include_last_offset: bool) -> None:
-    shapes.check_rank("indices", indices, 1, 2)
+    shapes.check_rank("indices", indices, at_least=1)
     if offsets is not None:
+        if len(indices) > 2:
+            raise ValueError(
+                f"offsets must be None for indices of 3 or more axes; got indices {indices}"
+            )
         shapes.check_rank("offsets", offsets, 1)
         if include_last_offset and inputs.is_empty(*offsets):
             raise ValueError("offsets must have at least one entry with include_last_offset")
@@ -158,12 +161,13 @@ def _check_same_shape(name: str, shape: Shape, other_name: str, other: Shape) ->
         raise ValueError(f"{name} must have the shape of {other_name}, {other}; got {shape}")
 
 
-def _num_bags(indices: Shape, offsets: Shape | None, include_last_offset: bool) -> Extent:
-    if len(indices) == 2:
-        return indices[0] if shapes.is_known(*indices) else UNKNOWN
+def _shape_of_bags(indices: Shape, offsets: Shape | None, include_last_offset: bool) -> Shape:
+    """The axes of y before its last."""
+    if len(indices) > 1:
+        return indices[:-1] if shapes.is_known(*indices) else (UNKNOWN,) * (len(indices) - 1)
     if offsets is None or not shapes.is_known(*offsets):
-        return UNKNOWN
-    return offsets[0] - int(include_last_offset)
+        return (UNKNOWN,)
+    return (offsets[0] - int(include_last_offset),)
 
 
 def _check_mode(mode: object) -> Mode:
@@ -204,18 +208,27 @@ def _check_padding_idx(padding_idx: object, rows: Extent) -> int | None:
     return padding_idx % rows
 
 
-def _check_index_values(indices: Array, rows: Extent, count: int | None = None) -> None:
+def _check_index_values(
+    indices: Array, rows: Extent, skip_negative: bool, count: int | None = None
+) -> None:
     """Checks that the first `count` indices (by default all) are in the table, unless traced."""
     values = inputs.concrete_values(indices)
     if values is None or values.size == 0:
         return
     limit = rows if inputs.is_static(rows) else _INT32_MAX
     flat = values.reshape(-1)[:count]
-    if not inputs.all_in_range(flat, limit):
-        first = int(np.argmax((flat < 0) | (flat >= limit)))
+    if skip_negative:
+        is_valid = flat.size == 0 or int(flat.max()) < limit
+    else:
+        is_valid = inputs.all_in_range(flat, limit)
+    if not is_valid:
+        is_bad = flat >= limit
+        first = int(np.argmax(is_bad if skip_negative else is_bad | (flat < 0)))
         where = ", ".join(map(str, np.unravel_index(first, values.shape)))
+        advice = ". If negative indices are padding, pass skip_negative=True" * int(flat[first] < 0)
         raise ValueError(
             f"indices[{where}] is {flat[first]}, outside the table: it must be in [0, {rows})"
+            f"{advice}"
         )
 
 

@@ -18,7 +18,7 @@ from jax_ascend_ops.bag.options import CommonAttributes, ForwardAttributes, Mode
 from jax_ascend_ops.bag.xla import forward as xla_forward
 from jax_ascend_ops.bag.xla import gradient as xla_gradient
 from jax_ascend_ops.bag.xla import row_wise as xla_row_wise
-from jax_ascend_ops.core import meshes
+from jax_ascend_ops.core import floats, meshes
 from jax_ascend_ops.core.dispatch import compute
 from jax_ascend_ops.core.implementations import REFERENCE, XLA
 from jax_ascend_ops.core.indexing import int32, iota, saturate_to_int32
@@ -68,7 +68,7 @@ def _sparse_gradient_types(
 def _weights_gradient_type(
     table: ArrayType, bags: Bags, cotangent: ArrayType, **_: object
 ) -> ArrayType:
-    return jax.ShapeDtypeStruct(bags.indices.shape, table.dtype)
+    return jax.ShapeDtypeStruct(bags.indices.shape, cotangent.dtype)
 
 
 def _fold_batch(
@@ -150,7 +150,8 @@ SPARSE_GRADIENT = Operator(
     kernels={"cpu": gradient_kernels.CPU_SPARSE, "cuda": gradient_kernels.GPU_SPARSE},
     tuning_key=TuningKey(sizes=("table_rows",)),
 )
-# (table, bags without their weights, cotangent) -> the gradient of the per-sample weights
+# (table, bags without their weights, cotangent) -> the gradient of the per-sample weights, in the
+# cotangent's dtype
 WEIGHTS_GRADIENT = Operator(
     name="embedding_bag_weights_grad",
     result_types=_weights_gradient_type,
@@ -174,7 +175,7 @@ def make_bags(
     options: Options,
     request: Request,
 ) -> Bags:
-    """Converts the checked arguments of a public function."""
+    """Converts the checked arguments of a public function. Leading axes of bags are merged."""
     bounds = None
     if indices.ndim == 1:
         assert offsets is not None
@@ -185,7 +186,19 @@ def make_bags(
             int32(indices.shape[0]),
             append_end=not options.include_last_offset,
         )
-    return Bags(saturate_to_int32(indices), bounds, weights)
+    elif indices.ndim > 2:
+        merged = (math.prod(indices.shape[:-1]), indices.shape[-1])
+        indices, weights = jax.tree.map(lambda x: x.reshape(merged), (indices, weights))
+    indices = saturate_to_int32(indices)
+    if options.skip_negative:
+        assert options.padding_idx is not None
+        indices = jnp.where(indices < 0, options.padding_idx, indices)
+    return Bags(indices, bounds, weights)
+
+
+def unmerge_bags(x: jax.Array, indices: jax.Array) -> jax.Array:
+    """Gives `x` [B, ...] the leading axes of `indices`, which `make_bags` merged."""
+    return x.reshape(*indices.shape[:-1], *x.shape[1:]) if indices.ndim > 2 else x
 
 
 def pool(
@@ -193,7 +206,7 @@ def pool(
 ) -> Pooled:
     """The differentiable forward pass. JAX differentiates the reference by itself."""
     function = _forward if request.implementation is REFERENCE else _forward_with_vjp
-    table, bags = meshes.vary_together((table, bags))
+    table, bags = meshes.vary_together((table, _with_usable_weights(bags, table)))
     return function(table, bags, options, request, find_argmax)
 
 
@@ -204,7 +217,15 @@ def sparse_gradient(
     argmax = None
     if options.mode == "max":
         _, argmax = _forward(lax.stop_gradient(table), bags, options, request, find_argmax=True)
-    return _table_gradient(SPARSE_GRADIENT, request, cotangent, (table, bags, argmax), options)
+    residuals = table, _with_usable_weights(bags, table), argmax
+    return _table_gradient(SPARSE_GRADIENT, request, cotangent, residuals, options)
+
+
+def _with_usable_weights(bags: Bags, table: jax.Array) -> Bags:
+    """Implementations take weights in the table's dtype, or in the dtype of its sums."""
+    if bags.weights is None or bags.weights.dtype == table.dtype:
+        return bags
+    return bags._replace(weights=bags.weights.astype(floats.accumulator_dtype(table.dtype)))
 
 
 def _common_attributes(options: Options) -> CommonAttributes:
@@ -267,7 +288,7 @@ def _backward(
             request_for(WEIGHTS_GRADIENT),
             table,
             bags._replace(weights=None),
-            cotangent,
+            cotangent.astype(bags.weights.dtype),
             padding_idx=options.padding_idx,
         )
     return d_table, Bags._make((None, None, d_weights))  # The integers have no gradient.

@@ -12,7 +12,9 @@ class Options(NamedTuple):
     """The checked static arguments of a public function.
 
     Attributes:
-        padding_idx: The row to leave out, counted from the start of the table, or None.
+        padding_idx: The row to leave out, counted from the start of the table, or None. With
+            `skip_negative` and no such row, it is -1.
+        skip_negative: Whether negative indices are to be replaced with `padding_idx`.
         table_axes: The `shard_map` axes over which the table's rows are sharded.
         table_is_computed: Whether the table is the result of an operation in the same program,
             such as `tables[i]`. XLA may then be able to avoid storing it.
@@ -22,6 +24,7 @@ class Options(NamedTuple):
     include_last_offset: bool
     padding_idx: int | None
     scale_grad_by_freq: bool
+    skip_negative: bool
     table_axes: tuple[str, ...] = ()
     table_is_computed: bool = False
 

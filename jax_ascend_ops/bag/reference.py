@@ -4,6 +4,7 @@ Everything else is checked against these functions, so they share only `core`'s 
 they read the fields of `Bags` and call none of its methods.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jax.ops import segment_max, segment_min, segment_sum
 from jax_ascend_ops.bag.bags import Bags
 from jax_ascend_ops.bag.options import Mode
 from jax_ascend_ops.core import floats
-from jax_ascend_ops.core.indexing import int32, iota, take
+from jax_ascend_ops.core.indexing import clamp, int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty
 from jax_ascend_ops.core.types import Extent
 
@@ -42,7 +43,9 @@ class _Positions(NamedTuple):
             bag = jnp.broadcast_to(iota(num_bags)[:, None], bags.indices.shape).reshape(-1)
         else:
             num_bags = bags.bounds.shape[0] - 1
-            bags_starting_at = segment_sum(jnp.ones_like(bags.bounds), bags.bounds, row.shape[0])
+            bags_starting_at = _by_segment(
+                segment_sum, jnp.ones_like(bags.bounds), bags.bounds, row.shape[0]
+            )
             bag = jnp.cumsum(bags_starting_at, dtype=jnp.int32) - 1
         is_kept = (bag >= 0) & (bag < int32(num_bags))
         if padding_idx is not None:
@@ -51,16 +54,28 @@ class _Positions(NamedTuple):
 
     def count_by_bag(self, flags: jax.Array) -> jax.Array:
         """int32 [B, 1]: how many of each bag's flags are set."""
-        return segment_sum(flags.astype(jnp.int32), self.bag, self.num_bags)[:, None]
+        return _by_segment(segment_sum, flags.astype(jnp.int32), self.bag, self.num_bags)[:, None]
 
     def frequency(self, table_rows: Extent) -> jax.Array:
         """int32 [N, 1]: how often each position's row occurs in all bags, and at least 1."""
-        by_row = segment_sum(self.is_pooled.astype(jnp.int32), self.row, table_rows)
-        return jnp.maximum(take(by_row, self.row), 1)[:, None]
+        by_row = _by_segment(segment_sum, self.is_pooled.astype(jnp.int32), self.row, table_rows)
+        return jnp.maximum(_take(by_row, self.row), 1)[:, None]
 
     def mask(self, values: jax.Array) -> jax.Array:
         """`values` [N, k], with zeros at the positions that are not pooled."""
         return jnp.where(self.is_pooled[:, None], values, 0)
+
+
+def _take(source: jax.Array, rows: jax.Array) -> jax.Array:
+    return take(source, clamp(rows, source.shape[0]))
+
+
+def _by_segment(
+    reduce: Callable[..., jax.Array], values: jax.Array, segment_ids: jax.Array, count: Extent
+) -> jax.Array:
+    """A segment reduction. Ids outside [0, count) go to a spare segment, to satisfy `checkify`."""
+    is_segment = (segment_ids >= 0) & (segment_ids < int32(count))
+    return reduce(values, jnp.where(is_segment, segment_ids, int32(count)), count + 1)[:count]
 
 
 def _widen(x: jax.Array) -> jax.Array:
@@ -86,7 +101,7 @@ def pool(
         y = jnp.zeros_like(table, dtype, shape=(at.num_bags, table.shape[1]))
         return y, y.astype(jnp.int32) if find_argmax else None
 
-    rows = at.mask(take(_widen(table), at.row))
+    rows = at.mask(_take(_widen(table), at.row))
     if scale_grad_by_freq:
         rows = _divide_derivative(rows, at.frequency(table.shape[0]).astype(rows.dtype))
     # In a shard of the table, an index that is out of range belongs to another device.
@@ -97,28 +112,34 @@ def pool(
         argmax = jnp.where(is_invalid, -1, _argmax(lax.stop_gradient(rows), at))
         y = jnp.zeros_like(rows, shape=argmax.shape)
         if not is_empty(*rows.shape):
-            y = jnp.where(argmax >= 0, jnp.take_along_axis(rows, argmax, 0, mode="clip"), 0)
+            y = jnp.where(argmax >= 0, rows[jnp.maximum(argmax, 0), iota(rows.shape[1])], 0)
     else:
         if bags.weights is not None:
             rows *= at.mask(_widen(bags.weights).reshape(-1)[:, None])
-        y = segment_sum(rows, at.bag, at.num_bags)
+        y = _by_segment(segment_sum, rows, at.bag, at.num_bags)
         if mode == "mean" and not partial:
             y = floats.divide(y, jnp.maximum(at.count_by_bag(at.is_kept), 1))
-    y = jnp.where(is_invalid, y + jnp.nan, y)
+    y = floats.nan_where(is_invalid, y)
     return y.astype(dtype), argmax if find_argmax else None
 
 
 def _argmax(rows: jax.Array, at: _Positions) -> jax.Array:
     """[B, D]: the first position of each maximum. A NaN counts only in a bag's first kept row."""
     positions, none = iota(rows.shape[0]), int32(rows.shape[0])
-    first_kept = segment_min(jnp.where(at.is_kept, positions, none), at.bag, at.num_bags)
-    is_first = positions == take(first_kept, at.bag)
+    first_kept = _by_segment(
+        segment_min, jnp.where(at.is_kept, positions, none), at.bag, at.num_bags
+    )
+    is_first = positions == _take(first_kept, at.bag)
     # Integer keys, because XLA would compare subnormals as zeros.
     keys = floats.argmax_key(floats.to_bits(rows), rows.dtype, nan_is_greatest=is_first[:, None])
     lowest = floats.lowest_sort_key(rows.dtype)
     keys = jnp.where(at.is_pooled[:, None], keys, lowest)
-    is_max = (keys == take(segment_max(keys, at.bag, at.num_bags), at.bag)) & (keys > lowest)
-    argmax = segment_min(jnp.where(is_max, positions[:, None], none), at.bag, at.num_bags)
+    is_max = (keys == _take(_by_segment(segment_max, keys, at.bag, at.num_bags), at.bag)) & (
+        keys > lowest
+    )
+    argmax = _by_segment(
+        segment_min, jnp.where(is_max, positions[:, None], none), at.bag, at.num_bags
+    )
     return jnp.where(argmax < none, argmax, -1)
 
 
@@ -147,16 +168,16 @@ def dense_gradient(
     whether j is the argmax.
     """
     at = _Positions.of(bags, table_rows, padding_idx)
-    terms = take(_widen(cotangent), at.bag)
+    terms = _take(_widen(cotangent), at.bag)
     if bags.weights is not None:
         terms *= at.mask(_widen(bags.weights).reshape(-1)[:, None])
     if mode == "mean":
-        terms /= jnp.maximum(take(at.count_by_bag(at.is_kept), at.bag), 1).astype(terms.dtype)
+        terms /= jnp.maximum(_take(at.count_by_bag(at.is_kept), at.bag), 1).astype(terms.dtype)
     if argmax is not None:
-        terms = jnp.where(take(argmax, at.bag) == iota(terms.shape[0])[:, None], terms, 0)
+        terms = jnp.where(_take(argmax, at.bag) == iota(terms.shape[0])[:, None], terms, 0)
     if scale_grad_by_freq:
         terms /= at.frequency(table_rows).astype(terms.dtype)
-    return segment_sum(at.mask(terms), at.row, table_rows).astype(cotangent.dtype)
+    return _by_segment(segment_sum, at.mask(terms), at.row, table_rows).astype(cotangent.dtype)
 
 
 def sparse_gradient(
@@ -181,10 +202,12 @@ def sparse_gradient(
     )
     at = _Positions.of(bags, table_rows, padding_idx)
     positions = iota(at.row.shape[0])
-    first_position = segment_min(positions, jnp.where(at.is_pooled, at.row, -1), table_rows)
-    is_first = at.is_pooled & (take(first_position, at.row) == positions)
+    first_position = _by_segment(
+        segment_min, positions, jnp.where(at.is_pooled, at.row, -1), table_rows
+    )
+    is_first = at.is_pooled & (_take(first_position, at.row) == positions)
     rows = jnp.where(is_first, at.row, int32(table_rows))
-    return rows, jnp.where(is_first[:, None], take(dense, at.row), 0)
+    return rows, jnp.where(is_first[:, None], _take(dense, at.row), 0)
 
 
 def weights_gradient(
@@ -192,21 +215,23 @@ def weights_gradient(
 ) -> jax.Array:
     """cotangent[bag of j] · table[indices[j]] for each pooled position j, and 0 for the others."""
     at = _Positions.of(bags, table.shape[0], padding_idx)
-    rows = at.mask(take(_widen(table), at.row))
-    cotangents = at.mask(take(_widen(cotangent), at.bag))
-    return (rows * cotangents).sum(1).astype(table.dtype).reshape(bags.indices.shape)
+    rows = at.mask(_take(_widen(table), at.row))
+    cotangents = at.mask(_take(_widen(cotangent), at.bag))
+    return (rows * cotangents).sum(1).astype(cotangent.dtype).reshape(bags.indices.shape)
 
 
 def renorm(
     table: jax.Array, indices: jax.Array, max_norm: jax.Array, *, norm_type: float
 ) -> jax.Array:
     """Multiplies each indexed row whose norm exceeds `max_norm` by max_norm / (norm + 1e-7)."""
-    rows = _widen(take(table, indices))
-    # |x| = s · |x / s|. With s as the largest magnitude, the powers in the norm cannot overflow.
-    s = jnp.max(jnp.abs(rows), 1, initial=0)
+    # With s as a row's largest magnitude, nothing computed from x / s overflows or underflows.
+    s = lax.stop_gradient(jnp.max(jnp.abs(_widen(table)), 1, initial=0, keepdims=True))
     s = jnp.where((s == 0) | jnp.isinf(s), 1, s)
-    norms = s * jnp.linalg.norm(rows / s[:, None], norm_type, axis=1)
-    factors = lax.stop_gradient(jnp.where(norms > max_norm, max_norm / (norms + 1e-7), 1))
-    # A row that no index names gets the identity of the minimum, which is infinity.
-    by_row = jnp.minimum(segment_min(factors, indices, table.shape[0]), 1)[:, None]
-    return jnp.where(by_row < 1, (_widen(table) * by_row).astype(table.dtype), table)
+    scaled = floats.divide(_widen(table), s)
+    norms = jnp.linalg.norm(lax.stop_gradient(scaled), norm_type, axis=1, keepdims=True)
+    factors = lax.stop_gradient(max_norm / (norms + 1e-7 / s))
+    is_indexed = (
+        _by_segment(segment_sum, jnp.ones_like(indices), indices, table.shape[0])[:, None] > 0
+    )
+    shrinks = is_indexed & (s * norms > max_norm)
+    return jnp.where(shrinks, (scaled * jnp.where(shrinks, factors, 0)).astype(table.dtype), table)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.bag.bags import NO_POSITION, Bags, in_table
-from jax_ascend_ops.bag.options import Mode, Options
+from jax_ascend_ops.bag.options import Options
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.indexing import int32
 from jax_ascend_ops.core.types import Extent
@@ -75,8 +75,12 @@ def _broadcast_from_jvp(
     return _broadcast_from(axes, x, is_source), lax.psum(jnp.where(is_source, x_tangent, 0), axes)
 
 
-def nan_for_invalid_bags(y: jax.Array, bags: Bags, table_rows: Extent, mode: Mode) -> jax.Array:
+def nan_for_invalid_bags(
+    y: jax.Array, bags: Bags, table_rows: Extent, options: Options
+) -> jax.Array:
     """Sets y to NaN for each bag with an index that is in no device's shard."""
-    # Adding NaN keeps the gradient of the bag's valid rows, which a sum has on one device too.
-    nan = jnp.nan if mode == "max" else y + jnp.nan
-    return jnp.where(bags.has_invalid_index(table_rows)[:, None], nan, y)
+    is_invalid = bags.has_invalid_index(table_rows, options.padding_idx)[:, None]
+    # As on one device, the valid rows of such a bag get a gradient from a sum, but not a maximum.
+    if options.mode == "max":
+        y = jnp.where(is_invalid, 0, y)
+    return floats.nan_where(is_invalid, y)

@@ -1,4 +1,4 @@
-"""The gradient of the per-sample cotangent_row on a CPU."""
+"""The gradient of the per-sample weights on a CPU."""
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ def dot_rows(
     *,
     padding_idx: int | None,
 ) -> jax.Array:
-    """`cotangent[bag of j] · table[indices[j]]` for each position j, as [N] in the table's dtype.
+    """`cotangent[bag of j] · table[indices[j]]` for each position j, as [N] in `cotangent`'s dtype.
 
     It is 0 for padding, for an index outside the table, and for a position that is in no bag.
     `cotangent` is [B, D], and the other operands are as for the forward pass.
@@ -59,5 +59,5 @@ def dot_rows(
         name="bag_weights_gradient",
         threads=tiling.threads,
         inputs=[(table, View.flat(indices), bounds, cotangent)],
-        outputs=[jax.ShapeDtypeStruct((size,), table.dtype)],
+        outputs=[jax.ShapeDtypeStruct((size,), cotangent.dtype)],
     )[0]

@@ -20,9 +20,11 @@ BAD = [
     ({"indices": [[0, 1], [2]]}, TypeError, "indices must be an array"),
     ({"indices": ONES}, TypeError, "indices must have an integer dtype; got float32"),
     ({"indices": ONES.astype(bool)}, TypeError, "indices must have an integer dtype; got bool"),
-    ({"indices": np.zeros((1, 1, 1), int)}, ValueError, "indices must have 1 or 2 axes"),
+    ({"indices": np.zeros((1, 1, 1), int)}, ValueError, "offsets must be None"),
+    ({"indices": 1}, ValueError, "indices must have 1 or more axes"),
+    ({"skip_negative": None}, TypeError, "skip_negative must be True or False"),
     ({"indices": [0, 5, 1]}, ValueError, r"indices\[1\] is 5.*\[0, 5\)"),
-    ({"indices": jnp.array([[0, 1], [-1, 2]])}, ValueError, r"indices\[1, 0\] is -1"),
+    ({"indices": jnp.array([[0, 1], [-1, 2]])}, ValueError, r"\[1, 0\] is -1.*skip_negative=True"),
     ({"indices": np.array([0, 1, 2**32])}, ValueError, r"indices\[2\] is 4294967296"),
     ({"indices": np.uint64([0, 1, 2**64 - 1])}, ValueError, "is 18446744073709551615"),
     ({"offsets": None}, ValueError, "1-D indices need offsets"),
@@ -39,7 +41,7 @@ BAD = [
     ({"include_last_offset": "no"}, TypeError, "include_last_offset must be True or False"),
     ({"per_sample_weights": ONES, "mode": "max"}, ValueError, "needs mode='sum'"),
     ({"per_sample_weights": ONES[:, None]}, ValueError, "the shape of indices"),
-    ({"per_sample_weights": ONES.astype(np.float16)}, TypeError, "the dtype of weight"),
+    ({"per_sample_weights": ONES.astype(int)}, TypeError, "per_sample_weights must be float32"),
     ({"implementation": "cuda"}, ValueError, "implementation must be None or one of"),
 ]
 

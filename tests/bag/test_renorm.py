@@ -29,6 +29,18 @@ def test_only_indexed_rows_above_the_limit_change(implementation, norm_type):
     assert_matches(np.asarray(got)[~shrinks[:, 0]], TABLE[~shrinks[:, 0]])
 
 
+@pytest.mark.parametrize("implementation", [None, "reference", pytest.param(CHUNKED, id="chunked")])
+@pytest.mark.parametrize("norm_type", [2.0, *each_thorough(1, np.inf)])
+@pytest.mark.parametrize("rows", [1, *each_thorough(3)])
+def test_rows_whose_norm_or_factor_is_out_of_range(implementation, norm_type, rows):
+    table = np.float32([[6e37, 9e37], [3e38, -3e38], [1e20, 2e20]])[:rows]
+    norms = np.linalg.norm(np.float64(table), norm_type, axis=1, keepdims=True)
+    options = {"norm_type": norm_type, "implementation": implementation}
+    for max_norm in (1.0, 1e-30):
+        got = jao.embedding_renorm(table, np.arange(rows), max_norm, **options)
+        assert_matches(got, np.float32(table / norms * max_norm), Tolerance(ulps=4))
+
+
 @on_cpu_only
 @pytest.mark.parametrize(("implementation", "expected"), [(None, "whole"), (CHUNKED, "chunked")])
 def test_both_strategies_are_tested(implementation, expected):

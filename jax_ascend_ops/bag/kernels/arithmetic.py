@@ -60,8 +60,8 @@ class RowPooling:
         weight: jax.Array | None,
         in_bag: jax.Array | bool,
     ) -> _State:
-        is_invalid: jax.Array | bool = in_bag & ((index < 0) | (index >= self.table_rows))
         keep = in_bag if self.padding_idx is None else in_bag & (index != self.padding_idx)
+        is_invalid: jax.Array | bool = keep & ((index < 0) | (index >= self.table_rows))
         num_kept = state.num_kept + _as_int(keep)
         if self.partial:  # An index outside this shard belongs to another device.
             keep, is_invalid = keep & jnp.invert(is_invalid), False

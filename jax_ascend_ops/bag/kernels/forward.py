@@ -12,7 +12,7 @@ from jax_ascend_ops.bag.bags import Bags, pooled_dtype, take_rows
 from jax_ascend_ops.bag.kernels.arithmetic import RowPooling
 from jax_ascend_ops.bag.options import ForwardAttributes, Mode, knobs_among
 from jax_ascend_ops.core.device import Device
-from jax_ascend_ops.core.operator import Backend
+from jax_ascend_ops.core.operator import NOT_COMPILED_FOR_TPU, Backend
 from jax_ascend_ops.core.types import ArrayType
 from jax_ascend_ops.pallas.backends.cpu.tiling import CpuTiling
 from jax_ascend_ops.pallas.bag import cpu, gpu, tpu
@@ -115,5 +115,5 @@ TPU = Backend(
     functools.partial(_accelerator_tiling, tilings.tpu_bag),
     functools.partial(_run_on_accelerator, tpu.pool_bags),
     tilings.TPU_SWEEP,
-    reason_to_avoid="this version of the kernel has not been compiled for a TPU",
+    reason_to_avoid=NOT_COMPILED_FOR_TPU,
 )

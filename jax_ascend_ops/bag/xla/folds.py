@@ -6,6 +6,7 @@ group of a few rows at a time in that way; they differ in how they combine the g
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Literal, NamedTuple, cast
 
@@ -95,14 +96,15 @@ class Reducer:
 
     def _has_invalid_index(self) -> jax.Array:
         rows, none = self.table.shape[0], jnp.zeros(self.bags.num_bags, bool)
+        find = functools.partial(self.bags.has_invalid_index, rows, self.padding_idx)
         if self.partial:
             return none
         if self.tiling.strategy != "scatter":
-            return self.bags.has_invalid_index(rows)
+            return find()
         # On a CPU, finding those bags takes a tenth of the total time, and usually there are none.
         # As unsigned integers, negative indices are out of range too.
         any_invalid = self.bags.indices.astype(jnp.uint32).max() >= int32(rows).astype(jnp.uint32)
-        return lax.cond(any_invalid, lambda: self.bags.has_invalid_index(rows), lambda: none)
+        return lax.cond(any_invalid, find, lambda: none)
 
     def _by_columns(self, fold: Fold, bags: Bags, initial: jax.Array) -> jax.Array:
         (num_bags, length), group = bags.indices.shape, self.tiling.group

@@ -73,7 +73,7 @@ def _pool(
     mode, padding_idx = attributes["mode"], attributes["padding_idx"]
     find_argmax, partial = attributes["find_argmax"], attributes.get("partial", False)
     if tiling.strategy == "empty":
-        return _pool_nothing(table, bags, mode, find_argmax, partial)
+        return _pool_nothing(table, bags, mode, padding_idx, find_argmax, partial)
     if tiling.strategy != "columns":
         bags = Bags(*bags.flat())
     reduce = Reducer(tiling, table, bags, padding_idx, partial)
@@ -95,12 +95,17 @@ def _pool(
 
 
 def _pool_nothing(
-    table: jax.Array, bags: Bags, mode: Mode, find_argmax: bool, partial: bool
+    table: jax.Array,
+    bags: Bags,
+    mode: Mode,
+    padding_idx: int | None,
+    find_argmax: bool,
+    partial: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
     """The result when an operand has no elements. If the table has no rows, no index is valid."""
     y = jnp.zeros((bags.num_bags, table.shape[1]), pooled_dtype(table.dtype, mode, partial))
     if is_empty(table.shape[0]) and not partial:
-        y = jnp.where(bags.sizes(None)[:, None] > 0, jnp.nan, y)
+        y = jnp.where(bags.sizes(padding_idx)[:, None] > 0, jnp.nan, y)
     return y, jnp.full(y.shape, -1, jnp.int32) if find_argmax else None
 
 

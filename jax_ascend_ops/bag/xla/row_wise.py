@@ -71,7 +71,7 @@ def _map_rows(
     ]
     with on_all_threads():
         results = lax.map(one_chunk, chunked)
-    return lax.dynamic_slice_in_dim(results.reshape(-1), 0, size)
+    return lax.dynamic_slice_in_dim(results.reshape(steps * chunk, *results.shape[2:]), 0, size)
 
 
 def _weights_gradient_tiling(
@@ -97,7 +97,7 @@ def _weights_gradient(
     """cotangent[bag of j] · table[indices[j]] for each pooled position j, and 0 for the others."""
     indices, segment_ids = bags.indices.reshape(-1), bags.segment_ids()
     pooled = is_pooled(indices, table.shape[0], padding_idx) & (segment_ids >= 0)
-    cotangent = cotangent.astype(floats.accumulator_dtype(table.dtype))
+    dtype, cotangent = cotangent.dtype, cotangent.astype(floats.accumulator_dtype(table.dtype))
 
     def dot_with_cotangent(rows: jax.Array, segment_ids: jax.Array) -> jax.Array:
         return (rows * take(cotangent, segment_ids)).sum(1)
@@ -107,7 +107,7 @@ def _weights_gradient(
         dots = (rows * cotangent[:, None]).sum(2).ravel()
     else:
         dots = _map_rows(dot_with_cotangent, tiling, table, indices, segment_ids)
-    return jnp.where(pooled, dots, 0).astype(table.dtype).reshape(bags.indices.shape)
+    return jnp.where(pooled, dots, 0).astype(dtype).reshape(bags.indices.shape)
 
 
 def _renorm_tiling(
@@ -130,20 +130,37 @@ def _renorm(
     *,
     norm_type: float,
 ) -> jax.Array:
+    """Each row that shrinks is multiplied by two factors, since their product may underflow."""
+
     def shrink_factors(rows: jax.Array) -> jax.Array:
+        """[rows, 2]: a power of two, and the rest of the factor. Both are 1 for other rows."""
         magnitudes = jnp.abs(rows)
-        norms = largest = magnitudes.max(1, initial=0)
+        largest = magnitudes.max(1, initial=0)
+        unit = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
+        power = _reciprocal_power_of_two(jnp.maximum(unit, 1))
+        norms = largest * power
         if norm_type != float("inf"):
             # Dividing by the largest element keeps the powers from overflowing or underflowing.
-            unit = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
-            norms = unit * ((magnitudes / unit[:, None]) ** norm_type).sum(1) ** (1 / norm_type)
-        return jnp.where(norms > max_norm, max_norm / (norms + 1e-7), 1)
+            unit *= power
+            ratios = magnitudes * power[:, None] / unit[:, None]
+            norms = unit * (ratios**norm_type).sum(1) ** (1 / norm_type)
+        factors = jnp.stack([power, max_norm / (norms + 1e-7 * power)], 1)
+        return jnp.where((norms > max_norm * power)[:, None], factors, 1)
 
     factors = _map_rows(shrink_factors, tiling, table, indices)
     rows = jnp.where(indices >= 0, indices, int32(table.shape[0]))
-    by_row = jnp.ones(table.shape[0], factors.dtype).at[rows].set(factors, mode="drop")[:, None]
-    # Rows with a factor of 1 are copied, because multiplying would flush their subnormals.
-    return jnp.where(by_row == 1, table, (table.astype(by_row.dtype) * by_row).astype(table.dtype))
+    by_row = jnp.ones((table.shape[0], 2), factors.dtype).at[rows].set(factors, mode="drop")
+    power, rest = by_row[:, :1], by_row[:, 1:]
+    shrunk = (table.astype(by_row.dtype) * power * rest).astype(table.dtype)
+    # The other rows are copied, because multiplying would flush their subnormals.
+    return jnp.where((power == 1) & (rest == 1), table, shrunk)
+
+
+def _reciprocal_power_of_two(x: jax.Array) -> jax.Array:
+    """The power of two that brings a finite x of 1 or more into [1, 2), or [2, 4) at the top."""
+    limits = jnp.finfo(x.dtype)
+    exponent = jnp.maximum(2 * (limits.maxexp - 1) - (floats.to_bits(x) >> limits.nmant), 1)
+    return floats.from_bits(exponent << limits.nmant, x.dtype)
 
 
 WEIGHTS_GRADIENT = Backend(_weights_gradient_tiling, _weights_gradient)
