@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.inputs import as_array, device_dtype, is_empty, is_static
 from jax_ascend_ops.core.types import ArrayLike, Shape
-from jax_ascend_ops.elewise import checks
+from jax_ascend_ops.elewise import numbers
 from jax_ascend_ops.elewise.atb_table import CAST_TARGETS, F16, F32, I8, TYPE_ROWS, TypeRow
 
 __all__ = ["ElewiseParam", "ElewiseType", "Kernel", "LaunchParam", "TensorDesc", "get_op_by_name"]
@@ -230,7 +230,7 @@ class Kernel:
             raise TypeError(f"{self.name} takes {count} inputs; got {len(inputs)}")
         # Python numbers have no dtype to check.
         arrays = [
-            None if x is None or checks.is_python_number(x) else as_array("an input", x)
+            None if x is None or numbers.is_python_number(x) else as_array("an input", x)
             for x in inputs
         ]
         # Dtypes are compared as JAX holds them, which is in 32 bits if 64-bit mode is off.
@@ -241,8 +241,7 @@ class Kernel:
         checked = [x if array is None else array for x, array in zip(inputs, arrays, strict=True)]
         if arrays[0] is None and (count != 2 or arrays[1] is None):
             # No array decides the dtype, so the kernel's does.
-            dtypes = self._input_dtypes
-            checked[0] = checks.as_operand("input 0", inputs[0], dtypes, number_dtype=dtypes[0])
+            checked[0] = numbers.as_dtype("input 0", inputs[0], self._input_dtypes[0])
         return checked
 
     def _checked_options(self, fields: dict[str, Any]) -> dict[str, object]:

@@ -1,23 +1,24 @@
 """The public Elewise functions."""
 
 import functools
-from collections.abc import Collection
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jax_ascend_ops.core.casts import widen
+from jax_ascend_ops.core.casts import is_float, widen
 from jax_ascend_ops.core.floats import accumulator_dtype, round_to_float16
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.infer_shapes import with_shape_rule
 from jax_ascend_ops.core.inputs import FLOAT_DTYPES, as_flag, device_dtype
 from jax_ascend_ops.core.operator import Operator
-from jax_ascend_ops.core.types import ArrayLike
-from jax_ascend_ops.elewise import checks
+from jax_ascend_ops.core.types import Array, ArrayLike
+from jax_ascend_ops.elewise import checks, narrowing
 from jax_ascend_ops.elewise import operator as operators
 from jax_ascend_ops.elewise.checks import CAST_DTYPES, INT8, INT64, NUMBER_DTYPES
+from jax_ascend_ops.elewise.numbers import Role
 from jax_ascend_ops.elewise.operator import apply
 
 
@@ -48,7 +49,10 @@ def cast(
     x = checks.as_operand("x", x, CAST_DTYPES)
     if out_tensor_type is None:
         out_tensor_type = np.float16 if device_dtype(x) == np.float32 else np.float32
-    return apply(operators.CAST, implementation, x, dtype=checks.as_cast_dtype(out_tensor_type))
+    dtype = checks.as_cast_dtype(out_tensor_type)
+    if narrowing.will_be_narrowed(x) and not is_float(dtype):
+        x = narrowing.truncate(x, dtype)
+    return apply(operators.CAST, implementation, x, dtype=dtype)
 
 
 @with_shape_rule(checks.infer_unary)
@@ -149,7 +153,7 @@ def add(
     Returns:
         An array of the broadcast shape and the operands' dtype.
     """
-    return _arithmetic(operators.ADD, np.add, x, y, implementation)
+    return _arithmetic(operators.ADD, np.add, "term", x, y, implementation)
 
 
 @with_shape_rule(checks.infer_binary)
@@ -166,7 +170,7 @@ def sub(
     Returns:
         An array of the broadcast shape and the operands' dtype.
     """
-    return _arithmetic(operators.SUB, np.subtract, x, y, implementation)
+    return _arithmetic(operators.SUB, np.subtract, "term", x, y, implementation)
 
 
 @with_shape_rule(checks.infer_binary)
@@ -183,7 +187,7 @@ def mul(
     Returns:
         An array of the broadcast shape and the operands' dtype.
     """
-    return _arithmetic(operators.MUL, np.multiply, x, y, implementation)
+    return _arithmetic(operators.MUL, np.multiply, "factor", x, y, implementation)
 
 
 @with_shape_rule(checks.infer_binary)
@@ -203,8 +207,8 @@ def realdiv(
     Returns:
         An array of the broadcast shape and the operands' dtype.
     """
-    x, y = checks.as_operand_pair(x, y, FLOAT_DTYPES)
-    return apply(operators.REALDIV, implementation, x, y, dtype=device_dtype(x))
+    x, y, dtype = checks.as_operand_pair(x, y, FLOAT_DTYPES, ("factor", "factor"))
+    return apply(operators.REALDIV, implementation, x, y, dtype=dtype)
 
 
 @with_shape_rule(checks.infer_binary)
@@ -221,7 +225,7 @@ def less(
     Returns:
         An int8 array of 0 and 1, of the broadcast shape.
     """
-    return _predicate(operators.LESS, NUMBER_DTYPES, x, y, implementation)
+    return _comparison(operators.LESS, ("lower", "upper"), x, y, implementation)
 
 
 @with_shape_rule(checks.infer_binary)
@@ -238,7 +242,7 @@ def greater(
     Returns:
         An int8 array of 0 and 1, of the broadcast shape.
     """
-    return _predicate(operators.GREATER, NUMBER_DTYPES, x, y, implementation)
+    return _comparison(operators.GREATER, ("upper", "lower"), x, y, implementation)
 
 
 @with_shape_rule(checks.infer_binary)
@@ -255,7 +259,7 @@ def equal(
     Returns:
         An int8 array of 0 and 1, of the broadcast shape.
     """
-    return _predicate(operators.EQUAL, NUMBER_DTYPES, x, y, implementation)
+    return _comparison(operators.EQUAL, ("target", "target"), x, y, implementation)
 
 
 @with_shape_rule(checks.infer_unary)
@@ -287,7 +291,7 @@ def logical_and(
     Returns:
         An int8 array of 0 and 1, of the broadcast shape.
     """
-    return _predicate(operators.LOGICAL_AND, (INT8,), x, y, implementation)
+    return _logical(operators.LOGICAL_AND, x, y, implementation)
 
 
 @with_shape_rule(checks.infer_binary)
@@ -304,7 +308,7 @@ def logical_or(
     Returns:
         An int8 array of 0 and 1, of the broadcast shape.
     """
-    return _predicate(operators.LOGICAL_OR, (INT8,), x, y, implementation)
+    return _logical(operators.LOGICAL_OR, x, y, implementation)
 
 
 @with_shape_rule(checks.infer_unary)
@@ -319,7 +323,8 @@ def quant(
     """Quantises to int8 with one scale: round(clip(x · input_scale + input_offset, -128, 127)).
 
     Ties round to even, and NaN gives 0. For float16 the scale, the offset, the product and the sum
-    are each rounded to float16, as in ATB. Other floats are computed in float32 or wider.
+    are each rounded to float16, as in ATB, except for a scale that would become 0 or infinite.
+    Other floats are computed in float32 or wider.
 
     Args:
         x: float32, float16, bfloat16 or float64, of any shape.
@@ -338,9 +343,8 @@ def quant(
     in_float16 = dtype == np.float16
     if not isinstance(scale, np.ndarray):
         scale = _scalar_factor(scale, in_float16=in_float16, inverted=False)
-    elif in_float16:  # Rounding it on the host saves an eager call one dispatch.
-        with np.errstate(over="ignore"):
-            scale = scale.astype(np.float16).astype(scale.dtype)
+    elif in_float16 and _survives_float16(scale):
+        scale = scale.astype(np.float16).astype(scale.dtype)  # On the host, to save a dispatch.
     # An offset of 0 is left out, and so is its rounding step.
     offsets = [np.asarray(np.float16(offset) if in_float16 else offset, np.int32)] if offset else []
     return apply(
@@ -369,7 +373,7 @@ def quant_per_channel(
 
     Ties round to even, and NaN gives 0. For 16-bit floats the quotient and the sum are each rounded
     to float16, as in ATB. If the scale has one element, `x` is multiplied by its reciprocal, which
-    for float16 is rounded to float16 first.
+    for float16 is rounded to float16 first, unless that would make it 0 or infinite.
 
     Args:
         x: float32, float16, bfloat16 or float64, of any shape.
@@ -386,8 +390,8 @@ def quant_per_channel(
     """
     x = checks.as_operand("x", x, FLOAT_DTYPES)
     dtype = device_dtype(x)
-    scale = checks.as_operand("scale", scale, FLOAT_DTYPES, number_dtype=dtype)
-    if device_dtype(scale) != dtype:
+    scale, scale_dtype = checks.as_scale(scale, number_dtype=dtype)
+    if scale_dtype != dtype:
         raise TypeError(f"scale must have the dtype of x, {x.dtype}; got {scale.dtype}")
     factor, *offsets = checks.as_channel_operands(x, scale, offset)
     divides = factor.ndim > 0
@@ -432,8 +436,7 @@ def dequant_per_channel(
         ValueError: If `scale` or `offset` has any other shape. Extents of 1 do not broadcast.
     """
     x = checks.as_operand("x", x, (INT8,))
-    scale = checks.as_operand("scale", scale, FLOAT_DTYPES, number_dtype=np.dtype(np.float16))
-    dtype = device_dtype(scale)
+    scale, dtype = checks.as_scale(scale, number_dtype=np.dtype(np.float16))
     return apply(
         operators.DEQUANT_PER_CHANNEL,
         implementation,
@@ -453,8 +456,9 @@ def dynamic_quant(
     - Symmetric: scale = max |x| / 127, and x ≈ q · scale.
     - Asymmetric: scale = (max x - min x) / 255, and x ≈ (q - offset) · scale.
 
-    It computes in float32, and ties round away from zero. A row whose range is 1e-12 or less gets
-    q = 0. So does a row that holds inf or NaN, and its scale is not finite.
+    It computes in float32, and ties round away from zero. An asymmetric row of one nonzero value v
+    gets q = 0, scale = 1 and offset = -v. A row that holds inf or NaN gets q = 0, and its scale is
+    not finite.
 
     Args:
         x: float32, float16, bfloat16 or float64, of shape [..., rows, width].
@@ -484,24 +488,33 @@ def _float_unary(
 def _arithmetic(
     operator: Operator,
     in_numpy: np.ufunc,
+    role: Role,
     x: ArrayLike,
     y: ArrayLike,
     implementation: ImplementationName | None,
 ) -> jax.Array:
-    x, y = checks.as_operand_pair(x, y, NUMBER_DTYPES)
+    x, y, dtype = checks.as_operand_pair(x, y, NUMBER_DTYPES, (role, role))
     if INT64 in (x.dtype, y.dtype):
         checks.check_survives_narrowing("the result", in_numpy, x, y)
-    return apply(operator, implementation, x, y, dtype=device_dtype(x))
+    return apply(operator, implementation, x, y, dtype=dtype)
 
 
-def _predicate(
+def _comparison(
     operator: Operator,
-    dtypes: Collection[np.dtype],
+    roles: tuple[Role, Role],
     x: ArrayLike,
     y: ArrayLike,
     implementation: ImplementationName | None,
 ) -> jax.Array:
-    return apply(operator, implementation, *checks.as_operand_pair(x, y, dtypes), dtype=INT8)
+    x, y, _ = checks.as_operand_pair(*narrowing.without_false_ties(x, y), NUMBER_DTYPES, roles)
+    return apply(operator, implementation, x, y, dtype=INT8)
+
+
+def _logical(
+    operator: Operator, x: ArrayLike, y: ArrayLike, implementation: ImplementationName | None
+) -> jax.Array:
+    x, y, _ = checks.as_operand_pair(x, y, (INT8,), ("term", "term"))
+    return apply(operator, implementation, x, y, dtype=INT8)
 
 
 def _lowest_code(min_neg_127: object) -> int:
@@ -513,4 +526,12 @@ def _scalar_factor(scale: jax.Array, *, in_float16: bool, inverted: bool) -> jax
     """What x is multiplied by, given a scale of one element: the scale or its reciprocal."""
     factor = widen(lax.stop_gradient(scale).reshape(()))
     factor = 1 / factor if inverted else factor
-    return round_to_float16(factor) if in_float16 else factor
+    if not in_float16:
+        return factor
+    return jnp.where(_survives_float16(factor), round_to_float16(factor), factor)
+
+
+def _survives_float16(factor: Array) -> Array:
+    """Whether float16 rounds the factor to neither 0 nor infinity."""
+    size = np.abs(factor) if isinstance(factor, np.ndarray) else jnp.abs(factor)
+    return (size > 2.0**-25) & (size < 65520)

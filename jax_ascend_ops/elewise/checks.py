@@ -18,40 +18,30 @@ from jax_ascend_ops.core.inputs import (
     as_array,
     as_flag,
     as_integer,
-    concrete_values,
     device_dtype,
     is_empty,
 )
 from jax_ascend_ops.core.shapes import ANY_RANK
 from jax_ascend_ops.core.types import Array, ArrayLike, Shape
+from jax_ascend_ops.elewise import numbers
+from jax_ascend_ops.elewise.numbers import Role, is_python_number
 
 INT8, INT64 = np.dtype(np.int8), np.dtype(np.int64)
 NUMBER_DTYPES: tuple[np.dtype, ...] = (*FLOAT_DTYPES, np.dtype(np.int32), INT64)
 CAST_DTYPES: tuple[np.dtype, ...] = (*NUMBER_DTYPES, INT8)
 
 
-def is_python_number(value: object) -> bool:
-    """Whether `value` is a bool, int or float, or the weak scalar that `jit` makes of one."""
-    return type(value) in (bool, int, float) or (
-        getattr(value, "weak_type", False) and not getattr(value, "shape", ())
-    )
-
-
-def as_operand(
-    name: str, value: object, dtypes: Collection[np.dtype], number_dtype: np.dtype | None = None
-) -> Array:
+def as_operand(name: str, value: object, dtypes: Collection[np.dtype]) -> Array:
     """`value` as an array of one of `dtypes`. Where int8 is allowed, bool is converted to it.
 
-    Args:
-        number_dtype: The dtype that a Python number gets. By default it keeps its own if that is
-            one of `dtypes`, and otherwise gets the first of them.
+    A Python number keeps its own dtype if that is one of `dtypes`, and otherwise gets the first.
     """
     array = as_array(name, value)
-    if array.dtype == np.bool_ and INT8 in dtypes:
-        return array.astype(np.int8)
-    if is_python_number(value) and (number_dtype is not None or array.dtype not in dtypes):
-        dtype = next(iter(dtypes)) if number_dtype is None else number_dtype
-        return _convert_number(name, array, dtype)
+    if array.dtype == np.bool_:
+        if INT8 in dtypes:
+            return array.astype(np.int8)
+    elif array.dtype not in dtypes and is_python_number(value):
+        return numbers.convert(name, array, next(iter(dtypes)), "term")
     if array.dtype not in dtypes:
         raise TypeError(f"{name} must be {_alternatives(dtypes)}; got {array.dtype}")
     if array.dtype == np.int64:
@@ -59,21 +49,45 @@ def as_operand(
     return array
 
 
-def as_operand_pair(x: object, y: object, dtypes: Collection[np.dtype]) -> tuple[Array, Array]:
-    """Two arrays of one dtype whose shapes broadcast. A Python number gets the other's dtype."""
-    if is_python_number(x) and (not is_python_number(y) or is_float(as_array("y", y).dtype)):
+def as_operand_pair(
+    x: object, y: object, dtypes: Collection[np.dtype], roles: tuple[Role, Role]
+) -> tuple[Array, Array, np.dtype]:
+    """Two arrays whose shapes broadcast, and the dtype that they share on the device.
+
+    Args:
+        roles: What `x` and `y` are used as. A Python number is converted for its role, to go with
+            the other operand.
+    """
+    if is_python_number(x) and (not is_python_number(y) or _rank_of_kind(y) > _rank_of_kind(x)):
         second = as_operand("y", y, dtypes)
-        first = as_operand("x", x, dtypes, device_dtype(second))
-    else:
-        first = as_operand("x", x, dtypes)
-        second = as_operand("y", y, dtypes, device_dtype(first) if is_python_number(y) else None)
-    if device_dtype(first) != device_dtype(second):
+        dtype = device_dtype(second)
+        return numbers.convert("x", as_array("x", x), dtype, roles[0]), second, dtype
+    first = as_operand("x", x, dtypes)
+    dtype = device_dtype(first)
+    if is_python_number(y):
+        return first, numbers.convert("y", as_array("y", y), dtype, roles[1]), dtype
+    second = as_operand("y", y, dtypes)
+    if device_dtype(second) != dtype:
         raise TypeError(
             "x and y must have the same dtype, because neither is promoted; "
             f"got {first.dtype} and {second.dtype}"
         )
     broadcast_shape(first.shape, second.shape)
-    return first, second
+    return first, second, dtype
+
+
+def _rank_of_kind(number: object) -> int:
+    """Of two Python numbers, a float decides the dtype before an int, and an int before a bool."""
+    return 2 if is_float(jnp.result_type(number)) else int(type(number) is not bool)
+
+
+def as_scale(value: object, number_dtype: np.dtype) -> tuple[Array, np.dtype]:
+    """A scale, and its dtype on the device. A Python number counts as `number_dtype`."""
+    if is_python_number(value):
+        scale = numbers.convert("scale", as_array("scale", value), number_dtype, "factor")
+        return scale, number_dtype
+    scale = as_operand("scale", value, FLOAT_DTYPES)
+    return scale, device_dtype(scale)
 
 
 def as_channel_operands(x: Array, scale: Array, offset: ArrayLike | None) -> tuple[Array, ...]:
@@ -87,13 +101,13 @@ def as_channel_operands(x: Array, scale: Array, offset: ArrayLike | None) -> tup
 
 
 def as_scalar(name: str, value: object, dtype: np.dtype) -> Array:
-    """One real number, which may be traced, as a 0-d array of float32 or float64."""
-    if type(value) is float and abs(value) < 1e38:  # The usual case, and it cannot overflow.
+    """One real factor, which may be traced, as a 0-d array of float32 or float64."""
+    if type(value) is float and 1e-38 < abs(value) < 1e38:  # The usual case, which is in range.
         return np.asarray(value, dtype)
     array = as_array(name, value)
     if array.shape or array.dtype.kind in "bc":
         raise TypeError(f"{name} must be one real number; got {array.dtype}{list(array.shape)}")
-    return _convert_number(name, array, dtype)
+    return numbers.to_float(name, array, dtype, "factor")
 
 
 def as_input_offset(value: object) -> int:
@@ -127,20 +141,6 @@ def check_survives_narrowing(name: str, function: Callable[..., np.ndarray], *ar
     exact = np.asarray(function(*args))
     if (exact != exact.astype(np.int32)).any():
         raise ValueError(f"{name} does not fit in int32; for int64, turn on jax_enable_x64")
-
-
-def _convert_number(name: str, number: Array, dtype: np.dtype) -> Array:
-    if not is_float(dtype):
-        if is_float(number.dtype):
-            raise TypeError(f"{name} must be an integer, to go with {dtype}; got a float")
-        value, limits = concrete_values(number), np.iinfo(dtype)
-        if value is None and dtype.itemsize < number.dtype.itemsize:
-            # A traced value cannot raise. It is clipped, so that 256 does not wrap to int8 0.
-            number = number.clip(limits.min, limits.max)
-        elif value is not None and not limits.min <= value <= limits.max:
-            raise ValueError(f"{name} must fit in {dtype}; got {value}")
-    with np.errstate(over="ignore"):
-        return number.astype(dtype)
 
 
 def _alternatives(dtypes: Collection[np.dtype]) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jax_ascend_ops.core import casts
 from jax_ascend_ops.core.device import Device
-from jax_ascend_ops.core.operator import Backend, Knobs
+from jax_ascend_ops.core.operator import NOT_COMPILED_FOR_TPU, Backend, Knobs
 from jax_ascend_ops.core.types import ArrayType
 from jax_ascend_ops.elewise.formulas import Formula
 from jax_ascend_ops.elewise.quantisers import DynamicQuantiser
@@ -100,6 +100,7 @@ def _row_kernel(
     tiling_of: Callable[..., Tiling],
     quantise_rows: Callable[..., Sequence[jax.Array]],
     sweep: Sequence[Knobs],
+    reason_to_avoid: str | None = None,
 ) -> Backend:
     def make_tiling(device: Device, x: ArrayType, *, asymmetric: bool, **knobs: int) -> Tiling:
         return tiling_of(x, **knobs)
@@ -110,11 +111,13 @@ def _row_kernel(
         codes, *parameters = quantise_rows(DynamicQuantiser(asymmetric), tiling, x, **options)
         return codes.reshape(x.shape), *(each.reshape(x.shape[:-1]) for each in parameters)
 
-    return Backend(make_tiling, run, sweep)
+    return Backend(make_tiling, run, sweep, reason_to_avoid)
 
 
 DYNAMIC_QUANT = {
     "cpu": _row_kernel(row_tiling.cpu_rows, row_cpu.quantise_rows, row_tiling.CPU_SWEEP),
     "cuda": _row_kernel(row_tiling.gpu_rows, row_gpu.quantise_rows, row_tiling.GPU_SWEEP),
-    "tpu": _row_kernel(row_tiling.tpu_rows, row_tpu.quantise_rows, row_tiling.TPU_SWEEP),
+    "tpu": _row_kernel(
+        row_tiling.tpu_rows, row_tpu.quantise_rows, row_tiling.TPU_SWEEP, NOT_COMPILED_FOR_TPU
+    ),
 }

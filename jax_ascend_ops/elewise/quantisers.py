@@ -15,7 +15,8 @@ from jax_ascend_ops.core.casts import widen
 from jax_ascend_ops.pallas.row_quantise.arithmetic import RowParameters
 
 _FLOAT16_MAX = 65504.0
-_MIN_ROW_RANGE = 1e-12  # A row whose range is no larger counts as constant, and its codes are 0.
+# A row whose range is no larger counts as constant, because its scale would be subnormal.
+_MIN_ROW_RANGE = 2.0**-118
 
 
 def quantise(
@@ -90,11 +91,18 @@ class DynamicQuantiser:
         """`parameters`, given max |x|, or max x and max -x, as float32."""
         if minus_low is None:
             return RowParameters([high * (1 / 127)], [_steps_per_unit(127, high)])
-        span = high + minus_low
-        factor = _steps_per_unit(255, span)
-        offset = (minus_low - high) * factor / 2
-        scale = floats.divide(span, jnp.full_like(span, 255))
-        return RowParameters([scale, offset], [factor, offset])
+        # Huge extremes are halved, so that their sum and difference do not overflow.
+        is_huge, one = jnp.maximum(high, minus_low) >= 2.0**126, jnp.ones_like(high)
+        unit = jnp.where(is_huge, 0.5, one)
+        high, minus_low, steps = high * unit, minus_low * unit, 255 * unit
+        span, minus_middle = high + minus_low, (minus_low - high) * jnp.where(is_huge, one, 0.5)
+        factor = _steps_per_unit(steps, span)
+        offset = minus_middle * factor
+        # A constant row has codes of 0, so only its offset can carry its value.
+        is_constant = (span <= _MIN_ROW_RANGE) & (minus_middle != 0)
+        scale = jnp.where(is_constant, one, floats.divide(span, steps))
+        stored_offset = jnp.where(is_constant, minus_middle, offset)
+        return RowParameters([scale, stored_offset], [factor, offset])
 
     def codes(self, x: jax.Array, factor: jax.Array, offset: jax.Array | None = None) -> jax.Array:
         value = x.astype(jnp.float32) * factor
@@ -103,7 +111,7 @@ class DynamicQuantiser:
         return _to_int8(value, -128, ties_away=True)
 
 
-def _steps_per_unit(steps: int, span: jax.Array) -> jax.Array:
+def _steps_per_unit(steps: int | jax.Array, span: jax.Array) -> jax.Array:
     """steps / span, or 0 for a constant row. It never divides by 0."""
     has_range = span > _MIN_ROW_RANGE
     return jnp.where(has_range, steps / jnp.where(has_range, span, 1), 0)

@@ -115,11 +115,11 @@ def dynamic_quant(x: jax.Array, *, asymmetric: bool) -> tuple[jax.Array, ...]:
 
     def row_max(values: jax.Array) -> jax.Array:
         # On a CPU, XLA's maximum may drop a NaN.
-        return jnp.where(jnp.isnan(x).any(-1), jnp.nan, values.max(-1))
+        return floats.nan_where(jnp.isnan(x).any(-1), values.max(-1))
 
-    def steps_per_unit(steps: int, span: jax.Array) -> jax.Array:
+    def steps_per_unit(steps: float, span: jax.Array, least: float) -> jax.Array:
         # The inner `where` keeps a division by 0 out of the gradient.
-        return jnp.where(span > 1e-12, steps / jnp.where(span > 1e-12, span, 1), 0)
+        return jnp.where(span > least, steps / jnp.where(span > least, span, 1), 0)
 
     def to_int8(values: jax.Array) -> jax.Array:
         rounded = lax.round(values, lax.RoundingMethod.AWAY_FROM_ZERO)
@@ -127,12 +127,17 @@ def dynamic_quant(x: jax.Array, *, asymmetric: bool) -> tuple[jax.Array, ...]:
 
     if not asymmetric:
         largest = row_max(jnp.abs(x))
-        return to_int8(x * steps_per_unit(127, largest)[..., None]), largest * (1 / 127)
-    high, low = row_max(x), -row_max(-x)
-    factor = steps_per_unit(255, high - low)
-    offset = (-low - high) * factor / 2
+        factor = steps_per_unit(127, largest, 2.0**-118)
+        return to_int8(x * factor[..., None]), largest * (1 / 127)
+    # Halves cannot overflow when they are added.
+    half_high, minus_half_low = row_max(x / 2), row_max(x / -2)
+    radius, minus_middle = half_high + minus_half_low, minus_half_low - half_high
+    factor = steps_per_unit(127.5, radius, 2.0**-119)
+    offset = minus_middle * factor
     q = to_int8(_rounded_before_use(x * factor[..., None]) + offset[..., None])
-    return q, floats.divide(high - low, jnp.full_like(high, 255)), offset
+    scale = floats.divide(radius, jnp.full_like(radius, 127.5))
+    is_constant = (radius <= 2.0**-119) & (minus_middle != 0)
+    return q, jnp.where(is_constant, 1, scale), jnp.where(is_constant, minus_middle, offset)
 
 
 def _rounded_before_use(product: jax.Array) -> jax.Array:

@@ -61,9 +61,8 @@ def quant_per_channel(x, scale, offset=0, min_neg_127=False):
     rounded = _round_to_float32 if x.dtype == F32 else _round_to_float16
     if scale.size == 1:
         reciprocal = 1 / np.float32(scale).reshape(())
-        ratio = np.asarray(x, np.float64) * (
-            _round_to_float16(reciprocal) if x.dtype == F16 else reciprocal
-        )
+        is_rounded = x.dtype == F16 and np.isfinite(np.float16(reciprocal))
+        ratio = _double(x) * (_round_to_float16(reciprocal) if is_rounded else reciprocal)
     else:
         ratio = np.asarray(x, np.float64) / np.asarray(scale, np.float64)
     return _to_int8(rounded(rounded(_round_to_float32(ratio)) + offset), min_neg_127)
@@ -79,12 +78,14 @@ def dynamic_quant(x, asymmetric=False):
     x = np.asarray(x, np.float32)
     high, low = x.max(-1, keepdims=True), x.min(-1, keepdims=True)
     span = high - low if asymmetric else abs(x).max(-1, keepdims=True)
-    factor = np.where(span > 1e-12, (255 if asymmetric else 127) / span, 0)
+    factor = np.where(span > 0, (255 if asymmetric else 127) / span, 0)
     offset = -(high + low) * factor / 2
     v = np.asarray(x * factor + offset if asymmetric else x * factor, np.float64)
     q = _to_int8(np.copysign(np.floor(abs(v) + 0.5), v), False)
     if asymmetric:
-        return q, (span / 255)[..., 0], offset[..., 0]
+        is_constant = (span == 0) & (high != 0)
+        scale, offset = np.where(is_constant, 1, span / 255), np.where(is_constant, -high, offset)
+        return q, scale[..., 0], offset[..., 0]
     return q, (span * np.float32(1 / 127))[..., 0]
 
 

@@ -56,7 +56,7 @@ def test_dynamic_quant_rounds_ties_away_from_zero(implementation):
     x = np.float16([[0, 127, 128, 255], [3, 3, 3, 3]])
     codes = np.int8([[-128, -1, 1, 127], [0] * 4])
     got = elewise.dynamic_quant(x, asymmetric=True, implementation=implementation)
-    assert_matches(got, (codes, np.float32([1, 0]), np.float32([-127.5, -0.0])))
+    assert_matches(got, (codes, np.float32([1, 1]), np.float32([-127.5, -3])))
 
 
 def test_the_offset_is_added_before_the_code_is_rounded():
