@@ -30,7 +30,8 @@ def tensor_equal(
     exactly even when JAX's 64-bit mode is off.
 
     Args:
-        x: Of any shape; bool, an integer of 8 to 64 bits, float16, bfloat16, float32 or float64.
+        x: Of any shape; bool, an integer of 8 to 64 bits, float16, bfloat16, float32, float64, any
+            FP8 format or FP4.
         y: Likewise. If the dtypes differ, both are converted to a common one, as in `aclnnEqual`.
         implementation: None to choose automatically, or a name such as "xla".
 
@@ -89,7 +90,12 @@ def _without_narrowing(x: Array, y: Array, common: np.dtype) -> tuple[Array, Arr
 
 
 def _convert(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """`x.astype(dtype)`, but it keeps the subnormals that XLA flushes on the way to float64."""
+    """`x.astype(dtype)`, but it keeps the subnormals that XLA flushes as it widens."""
+    if x.dtype == jnp.float8_e8m0fnu and x.dtype != dtype:
+        # Its smallest value, 2^-127, is subnormal in float32.
+        exponent = x.view(jnp.uint8).astype(jnp.int32)
+        is_special = (exponent == 0) | (exponent == 255)
+        x = floats.from_bits(exponent << 23 | is_special.astype(jnp.int32) << 22, jnp.float32)
     if dtype != np.float64 or x.dtype not in (jnp.float32, jnp.bfloat16):
         return x.astype(dtype)
     bits = floats.to_bits(x.astype(jnp.float32))
@@ -102,5 +108,7 @@ def _convert(x: jax.Array, dtype: np.dtype) -> jax.Array:
 @functools.partial(jax.jit, static_argnames=("common", "request"))
 def _equal(x: jax.Array, y: jax.Array, *, common: np.dtype, request: Request) -> jax.Array:
     x, y = (_convert(lax.stop_gradient(each), common) for each in (x, y))
+    if common == jnp.float4_e2m1fn:  # XLA may pack two in a byte, which no kernel addresses.
+        x, y = (each.astype(jnp.float8_e4m3fn) for each in (x, y))
     compare = functools.partial(compute, TENSOR_EQUAL, request)
     return meshes.with_auto_axes(compare, PartitionSpec(), x, y)

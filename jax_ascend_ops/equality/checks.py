@@ -2,21 +2,28 @@
 
 import functools
 
+import jax.numpy as jnp
 import numpy as np
 
 from jax_ascend_ops.core import shapes
+from jax_ascend_ops.core.casts import is_float
 from jax_ascend_ops.core.inputs import FLOAT_DTYPES, is_static
 from jax_ascend_ops.core.types import Shape
+
+
+def _is_small_float(dtype: np.dtype) -> bool:
+    """Whether `dtype` is one of the FP8 formats, or FP4."""
+    return is_float(dtype) and jnp.finfo(dtype).bits in (4, 8)
 
 
 @functools.cache
 def common_dtype(x: np.dtype, y: np.dtype) -> np.dtype:
     """The dtype in which CANN's `aclnnEqual` compares arrays of these two dtypes."""
     for name, dtype in (("x", x), ("y", y)):
-        if dtype.kind not in "biu" and dtype not in FLOAT_DTYPES:
+        if dtype.kind not in "biu" and dtype not in FLOAT_DTYPES and not _is_small_float(dtype):
             raise TypeError(
-                f"{name} must be bool, an integer of 8 to 64 bits, float16, bfloat16, float32 or "
-                f"float64; got {dtype}"
+                f"{name} must be bool, an integer of 8 to 64 bits, or a float of 4, 8, 16, 32 or "
+                f"64 bits; got {dtype}"
             )
     if x == y:
         return x
@@ -24,12 +31,12 @@ def common_dtype(x: np.dtype, y: np.dtype) -> np.dtype:
         raise TypeError(
             f"uint16, uint32 and uint64 compare only with themselves; got x {x} and y {y}"
         )
-    float_dtypes = [dtype for dtype in (x, y) if dtype in FLOAT_DTYPES]
+    float_dtypes = [dtype for dtype in (x, y) if is_float(dtype)]
     if not float_dtypes:
         return np.promote_types(x, y)
     if float_dtypes == [np.float16]:
         return np.dtype(np.float16)
-    # CANN never converts to bfloat16, and uses float32 in its place.
+    # CANN never converts to bfloat16, and uses float32 in its place. So do we for FP8 and FP4.
     return np.dtype(np.float64 if np.float64 in float_dtypes else np.float32)
 
 

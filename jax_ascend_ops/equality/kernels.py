@@ -26,7 +26,20 @@ def differs(dtype: np.dtype, x: jax.Array, y: jax.Array) -> jax.Array:
     if not is_float(dtype):
         return a != b
     # Floats differ if their bits do, unless they are +0 and -0. A NaN differs even from itself.
-    return ((a != b) & (floats.magnitude(a | b, dtype) != 0)) | floats.is_nan(a, dtype)
+    if dtype.itemsize > 1:
+        return ((a != b) & (floats.magnitude(a | b, dtype) != 0)) | floats.is_nan(a, dtype)
+    # Each FP8 format has its own NaNs. One without -0 has a single NaN, and no two equal codes.
+    codes = np.arange(256, dtype=np.uint8).view(np.int8)
+    values = codes.view(dtype).astype(np.float32)
+    first_nan = int(codes[np.isnan(values).argmax()])
+    if np.count_nonzero(values == 0) < 2:
+        return (a != b) | (a == first_nan)
+    is_nan = floats.magnitude(a, dtype) >= first_nan
+    return ((a != b) & (floats.magnitude(a | b, dtype) != 0)) | is_nan
+
+
+def _is_fp8(x: jax.Array) -> bool:
+    return is_float(x.dtype) and x.dtype.itemsize == 1
 
 
 def _run_on_cpu(tiling: search_tiling.CpuSearchTiling, x: jax.Array, y: jax.Array) -> jax.Array:
@@ -42,10 +55,10 @@ def _run_on_accelerator(
     interpret: bool,
 ) -> jax.Array:
     def loadable(array: jax.Array) -> jax.Array:
-        """Mosaic cannot load bool, nor float16 on a TPU, so they are passed as integers."""
+        """Mosaic cannot load bool, most FP8, or float16 on a TPU. They are passed as integers."""
         if array.dtype == jnp.bool_:
             return array.astype(jnp.int8)
-        return floats.to_bits(array) if array.dtype == jnp.float16 else array
+        return floats.to_bits(array) if array.dtype == jnp.float16 or _is_fp8(array) else array
 
     predicate = functools.partial(differs, x.dtype)
     return ~any_pair(predicate, tiling, loadable(x), loadable(y), interpret=interpret)

@@ -15,6 +15,8 @@ from jax_ascend_ops.equality import kernels, xla
 def _reference(x: jax.Array, y: jax.Array) -> jax.Array:
     if not is_float(x.dtype):
         return jnp.all(x == y)
+    if x.dtype.itemsize == 1:  # float32 tells all the values of an FP8 format apart.
+        return jnp.all(x.astype(jnp.float32) == y.astype(jnp.float32))
     # Floats are compared by their bits, because XLA's own comparison treats subnormals as 0.
     x_bits, y_bits = floats.to_bits(x), floats.to_bits(y)
     # Both are tested at once. LLVM would turn the test of one into a float comparison again.
