@@ -1,13 +1,10 @@
 """The public functions `fuse` and `matmul`."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
-import numpy as np
-from jax.extend.core import ClosedJaxpr
-from jax.tree_util import PyTreeDef
 
 from jax_ascend_ops.core.device import named_device
 from jax_ascend_ops.core.explain import uses_several_devices
@@ -16,16 +13,14 @@ from jax_ascend_ops.core.infer_shapes import with_shape_rule
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.core.types import ArrayLike, PyTree
 from jax_ascend_ops.fusion import checks, operator
+from jax_ascend_ops.fusion.compiled import Compiled, CompiledCache, Traced, inline_nested_calls
 from jax_ascend_ops.fusion.partitioner import Template, TemplateName
 from jax_ascend_ops.fusion.plan import Plan, make_plan
-from jax_ascend_ops.fusion.tracing.run import run_schedule
-from jax_ascend_ops.fusion.tracing.schedule import Schedule, make_schedule
+from jax_ascend_ops.fusion.state import arguments
+from jax_ascend_ops.fusion.state.arguments import Arguments
+from jax_ascend_ops.fusion.state.changes import Changes
 
-# True while `fuse` traces a function. Nested calls of `fuse` and `matmul` that name no template or
-# implementation then trace as plain JAX ops, so that the outer call can fuse across them.
-_inline_nested_calls = jax.make_user_context(False)
-
-_ARRAY_TYPES = (jax.Array, jax.Ref, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+_T = TypeVar("_T")
 
 
 @with_shape_rule(checks.matmul_shape_rule)
@@ -58,13 +53,13 @@ def matmul(
 
     Raises:
         TypeError: If a dtype is not supported, or those of `x1` and `x2` differ.
-        ValueError: If the shapes do not fit together.
+        ValueError: If the shapes do not fit together, or the result has over 2**48 elements.
         UnsupportedError: If the named implementation does not support the call.
     """
     options = checks.as_matmul_options(transpose_x1, transpose_x2, relu)
     operands = checks.as_matmul_operands(x1, x2, bias)
     request = Request.of(implementation)
-    if _inline_nested_calls.value and request.name is None:
+    if inline_nested_calls.value and request.name is None:
         return operator.inline_matmul(options, *operands)
     return operator.matmul(options, request, *operands)
 
@@ -81,8 +76,10 @@ def fuse(
     that cannot be fused run in XLA as usual; `.plan(*args)` lists them and says why.
 
     Args:
-        fn: Any JAX function. It is jit-compiled. Arrays among the leaves of its arguments are
-            traced. All other leaves are static, so they must be hashable and must not be mutated.
+        fn: Any JAX function, or a module or a method of one. It is jit-compiled. Arrays among the
+            leaves of its arguments are traced, torch tensors included. All other leaves are static:
+            they must be hashable, and a change to one compiles `fn` again. What `fn` changes in the
+            pytrees that it is given, such as Flax NNX modules, is changed in the caller's too.
         template: How the elementwise ops run. "UBFuse" runs them inside the matmul kernel, "Common"
             runs them after the product has been written to memory, and "Fixpip" fuses none of them.
             None picks UBFuse where a kernel supports it, and Common elsewhere.
@@ -101,30 +98,6 @@ def fuse(
     return Fused(fn, checks.as_template(template), Request.of(implementation))
 
 
-class _StaticArguments(NamedTuple):
-    """The arguments of a call without their arrays. Equal ones give the same trace.
-
-    Attributes:
-        structure: The pytree structure of `(args, kwargs)`.
-        leaves: None for an array, and the `_cache_key` of any other leaf.
-    """
-
-    structure: PyTreeDef
-    leaves: tuple[tuple[object, str | type] | None, ...]
-
-    def restore(self, arrays: Sequence[jax.Array]) -> PyTree:
-        """`(args, kwargs)`, with these arrays filled in."""
-        remaining = iter(arrays)
-        leaves = [next(remaining) if key is None else key[0] for key in self.leaves]
-        return jax.tree.unflatten(self.structure, leaves)
-
-
-class _Traced(NamedTuple):
-    jaxpr: ClosedJaxpr
-    schedule: Schedule
-    result_structure: PyTreeDef
-
-
 class Fused:
     """A function whose matmuls are fused with the elementwise ops on their results; see `fuse`."""
 
@@ -132,14 +105,10 @@ class Fused:
         self, fn: Callable[..., PyTree], template: Template | None, request: Request
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._template, self._request = fn, template, request
-
-        def fused(static: _StaticArguments, *arrays: jax.Array) -> PyTree:
-            traced = self._trace(static, arrays)
-            results = run_schedule(traced.schedule, request, *arrays)
-            return jax.tree.unflatten(traced.result_structure, results)
-
-        self._jitted = jax.jit(fused, static_argnums=0)
+        self._fn = fn
+        self._compiled = CompiledCache(self, fn, template, request)
+        self._can_inline = template is None and request.name is None
+        self._passes_fn = arguments.as_pytree(fn) is not None
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """Lets `@fuse` decorate a method."""
@@ -150,20 +119,29 @@ class Fused:
         return bound
 
     def __call__(self, *args: object, **kwargs: object) -> PyTree:
-        """Returns `fn(*args, **kwargs)`.
+        """Returns `fn(*args, **kwargs)`, and makes the changes that `fn` makes to its arguments.
 
         Raises:
+            TypeError: If an argument is a masked array, or if `fn` stores a traced array in an
+                object that is not a pytree among its arguments.
+            ValueError: If a static argument is not hashable.
             UnsupportedError: If the named implementation does not support one of the matmuls.
         """
-        if _inline_nested_calls.value and self._template is None and self._request.name is None:
+        if (
+            inline_nested_calls.value
+            and self._can_inline
+            and not any(map(arguments.needs_conversion, jax.tree.leaves((args, kwargs))))
+        ):
             return self._fn(*args, **kwargs)
-        static, arrays = _split_arguments(args, kwargs)
-        return self._jitted(static, *arrays)
+        called, (result, changes) = self._with_arguments(self._run, args, kwargs)
+        if changes is not None:
+            changes.apply(called)
+        return result
 
     def plan(self, *args: object, device: str | None = None, **kwargs: object) -> Plan:
         """Reports what a call with these arguments would fuse, and what it would not.
 
-        Nothing is computed or compiled, so the device need not be present.
+        Nothing is computed, compiled or changed, and the device need not be present.
 
         Args:
             *args: The function's arguments. Arrays may be given as `jax.ShapeDtypeStruct`.
@@ -177,37 +155,40 @@ class Fused:
             UnsupportedError: If the named implementation could not run a matmul on `device`.
         """
         target = named_device(device)
-        static, arrays = _split_arguments(args, kwargs)
-        jaxpr, schedule, _ = self._trace(static, arrays)
+        _, ((jaxpr, schedule, _), arrays) = self._with_arguments(self._trace, args, kwargs)
         partitioned = uses_several_devices(jaxpr.jaxpr, [*arrays, *jaxpr.consts])
-        return make_plan(schedule, self._request, target, partitioned=partitioned)
+        return make_plan(schedule, self._compiled.request, target, partitioned=partitioned)
 
-    def _trace(
-        self, static: _StaticArguments, arrays: Sequence[object], inline: bool = True
-    ) -> _Traced:
-        def of_arrays(*arrays: jax.Array) -> PyTree:
-            args, kwargs = static.restore(arrays)
-            return self._fn(*args, **kwargs)
+    def _with_arguments(
+        self, action: Callable[[Arguments], _T], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> tuple[Arguments, _T]:
+        """Returns the arguments that `action` took, and its result.
 
-        with _inline_nested_calls(inline):
-            jaxpr, results = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
-        schedule = make_schedule(jaxpr, self._template)
-        if inline and schedule.has_unreachable_matmul:
-            # A matmul in a loop, say, is out of this call's reach. It may have come from a nested
-            # `fuse`, so trace again and let nested calls do their own fusion.
-            return self._trace(static, arrays, inline=False)
-        return _Traced(jaxpr, schedule, jax.tree.structure(results))
+        A module or a method of one is passed as an argument, so that its arrays are traced and its
+        changes are carried out. One that cannot be traced, because Python code needs the values of
+        its arrays or because it is unhashable, is closed over from then on.
+        """
+        closed_over = None, args, kwargs
+        if not self._passes_fn:
+            return closed_over, action(closed_over)
+        passed = arguments.as_pytree(self._fn), args, kwargs
+        try:
+            return passed, action(passed)
+        except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
+            try:
+                result = action(closed_over)
+            except Exception:
+                raise error from None
+        self._passes_fn = False
+        return closed_over, result
 
+    def _run(self, called: Arguments) -> tuple[PyTree, Changes | None]:
+        static, arrays = arguments.split(called)
+        return self._compiled.get(static).run(*arrays)
 
-def _split_arguments(
-    args: tuple[object, ...], kwargs: dict[str, object]
-) -> tuple[_StaticArguments, list[object]]:
-    """Separates the static part of a call's arguments from its arrays."""
-    leaves, structure = jax.tree.flatten((args, kwargs))
-    keys = tuple(None if isinstance(x, _ARRAY_TYPES) else _cache_key(x) for x in leaves)
-    return _StaticArguments(structure, keys), [x for x in leaves if isinstance(x, _ARRAY_TYPES)]
-
-
-def _cache_key(leaf: object) -> tuple[object, str | type]:
-    """The leaf, and a tag that tells apart 1 and True, or 0.0 and -0.0, which trace differently."""
-    return leaf, repr(leaf) if isinstance(leaf, int | float | complex) else type(leaf)
+    def _trace(self, called: Arguments) -> tuple[Traced, list[object]]:
+        static, arrays = arguments.split(called)
+        compiled = Compiled(self._compiled, static, recompiles=0)
+        traced = compiled.trace(arrays)
+        compiled.watched.restore()
+        return traced, arrays

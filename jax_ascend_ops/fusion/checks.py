@@ -1,15 +1,18 @@
 """Argument checks of `matmul` and `fuse`, and the rule of `infer_shapes` for `matmul`."""
 
+import math
 from typing import NamedTuple
 
 import jax
 
 from jax_ascend_ops.core import shapes
-from jax_ascend_ops.core.inputs import as_array, as_flag, device_dtype
+from jax_ascend_ops.core.inputs import as_array, as_flag, device_dtype, is_static
 from jax_ascend_ops.core.shapes import ANY_RANK, UNKNOWN
 from jax_ascend_ops.core.types import Array, Shape
 from jax_ascend_ops.fusion import ops
 from jax_ascend_ops.fusion.partitioner import Template
+
+_MAX_RESULT_ELEMENTS = 2**48  # XLA aborts the process if a size in bytes overflows 64 bits.
 
 
 class MatmulOptions(NamedTuple):
@@ -60,7 +63,12 @@ def check_matmul(
         raise TypeError(f"x1 and x2 must have the same dtype; got {x1.dtype} and {x2.dtype}")
     if bias is not None and (bias.ndim == 0 or bias.shape[:-1] not in ((), (1,))):
         raise ValueError(f"bias must have shape [N] or [1, N]; got {bias.shape}")
-    return _result_shape(options, x1.shape, x2.shape, None if bias is None else bias.shape)
+    shape = _result_shape(options, x1.shape, x2.shape, None if bias is None else bias.shape)
+    if is_static(*shape) and math.prod(shape) > _MAX_RESULT_ELEMENTS:
+        raise ValueError(
+            f"the product of x1 and x2 must have at most 2**48 elements; got shape {shape}"
+        )
+    return shape
 
 
 def matmul_shape_rule(

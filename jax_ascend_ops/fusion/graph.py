@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 
 from jax_ascend_ops.fusion import drawing
-from jax_ascend_ops.fusion.nodes import Layout, Node, NodeKind, consumers_of
+from jax_ascend_ops.fusion.nodes import Layout, Node, NodeKind, as_tuple, consumers_of, widened
 
 
 class Graph:
@@ -26,7 +26,14 @@ class Graph:
     """
 
     def __init__(self, name: str, axes: Mapping[str, int], nodes: Iterable[Node] = ()) -> None:
-        self.name, self.axes, self.nodes = name, dict(axes), list(nodes)
+        try:
+            self.axes = {axis: widened(size) for axis, size in dict(axes).items()}
+        except (TypeError, ValueError):
+            raise TypeError(f"axes must map names to sizes; got {axes!r}") from None
+        self.name, self.nodes = name, list(as_tuple("nodes", nodes))
+        for node in self.nodes:
+            if not isinstance(node, Node):
+                raise TypeError(f"nodes must hold only nodes; got {node!r}")
         self._members = set(self.nodes)
         self._ops_by_name = {node.name: node.op for node in self.nodes}
 
@@ -40,7 +47,7 @@ class Graph:
         Raises:
             ValueError: If the graph has no such axis.
         """
-        broadcast = (broadcast,) if isinstance(broadcast, str) else broadcast
+        broadcast = (broadcast,) if isinstance(broadcast, str) else as_tuple("broadcast", broadcast)
         self._check_axes((*axis, *broadcast))
         return Layout.dense(axis, (1 if name in broadcast else self.axes[name] for name in axis))
 
@@ -118,6 +125,7 @@ class Graph:
         """
         inputs = (x1, x2) if bias is None else (x1, x2, bias)
         self._check_inputs(name, inputs)
+        self._check_layout(name, layout)
         is_batched = len(layout.axis) > 2 and {*layout.axis} & {*x1.layout.axis} & {*x2.layout.axis}
         op = f"{'Batch' if is_batched else ''}MatMul{'' if bias is None else 'Bias'}"
         flags = {"transpose_x1": transpose_x1, "transpose_x2": transpose_x2, "has_relu": has_relu}
@@ -236,7 +244,7 @@ class Graph:
             layout = tensors[0].layout if tensors else Layout()
         if dtype is None and tensors:
             dtype = tensors[0].dtype
-        self._check_axes(layout.axis)
+        self._check_layout(name, layout)
         given = {key: value for key, value in attributes.items() if value is not None}
         node = Node(name, op, kind, inputs, dtype, layout, layout.axis, given)
         self.nodes.append(node)
@@ -250,6 +258,11 @@ class Graph:
                 raise TypeError(f"the inputs of {name!r} must be nodes; got {source!r}")
             if source not in self._members:
                 raise ValueError(f"{name!r} reads {source.name!r}, which is not in {self.name!r}")
+
+    def _check_layout(self, name: str, layout: object) -> None:
+        if not isinstance(layout, Layout):
+            raise TypeError(f"the layout of {name!r} must be a Layout; got {layout!r}")
+        self._check_axes(layout.axis)
 
     def _check_axes(self, axis: Iterable[str]) -> None:
         for name in axis:

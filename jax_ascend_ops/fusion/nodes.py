@@ -1,12 +1,26 @@
 """The parts of a `Graph`: nodes, and the layouts of their tensors. This module needs no JAX."""
 
 import dataclasses
+import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 # The unit that executes a node. In CANN's terms "cube" is the matrix unit, and "elementwise" and
 # "broadcast" nodes run on the vector unit.
 NodeKind: TypeAlias = Literal["load", "store", "cube", "elementwise", "broadcast"]
+
+
+def as_tuple(name: str, value: Any) -> tuple[Any, ...]:
+    try:
+        items = iter(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a sequence; got {value!r}") from None
+    return tuple(items)
+
+
+def widened(size: Any) -> Any:
+    """A NumPy integer as a Python one, which cannot overflow. A symbolic size is left as it is."""
+    return int(size) if isinstance(size, numbers.Integral) else size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +41,9 @@ class Layout:
     strides: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        for name in ("axis", "repeats", "strides"):
-            object.__setattr__(self, name, tuple(getattr(self, name)))
+        object.__setattr__(self, "axis", as_tuple("axis", self.axis))
+        for name in ("repeats", "strides"):
+            object.__setattr__(self, name, tuple(map(widened, as_tuple(name, getattr(self, name)))))
         if not len(self.axis) == len(self.repeats) == len(self.strides):
             raise ValueError(f"axis, repeats and strides must have the same length; got {self}")
 
@@ -40,12 +55,15 @@ class Layout:
             axis: The names of its axes, outermost first.
             repeats: Its extent along each. An axis of extent 1 gets stride 0.
         """
-        extents, strides, stride = tuple(repeats), [], 1
+        axis, extents = as_tuple("axis", axis), tuple(map(widened, as_tuple("repeats", repeats)))
+        if any(extent is None or isinstance(extent, str) for extent in extents):
+            raise TypeError(f"the extents of axes {axis} must be integers; got repeats {extents}")
+        strides, stride = [], 1
         for extent in reversed(extents):
             strides.append(0 if extent == 1 else stride)
             # An empty axis is skipped, because a stride of 0 would mean "broadcast".
             stride = stride if extent == 0 else stride * extent
-        return cls(tuple(axis), extents, tuple(reversed(strides)))
+        return cls(axis, extents, tuple(reversed(strides)))
 
     def along(self, axis: Iterable[str]) -> "Layout":
         """The layout of the same tensor over other axes.
@@ -53,7 +71,7 @@ class Layout:
         Args:
             axis: The new axes. The tensor is broadcast along any that it does not have.
         """
-        axis = tuple(axis)
+        axis = as_tuple("axis", axis)
         repeats = dict(zip(self.axis, self.repeats, strict=True))
         strides = dict(zip(self.axis, self.strides, strict=True))
         return Layout(

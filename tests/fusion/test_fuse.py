@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -135,6 +136,39 @@ def test_weak_types_and_64_bit_mode(x64):
     got, expected = jao.fuse(function)(A, B, 0.5), jax.jit(function)(A, B, 0.5)
     assert_matches(got, expected)
     assert list(map(jax.typeof, got)) == list(map(jax.typeof, expected))
+
+
+# JAX warns when it transposes any float64 matmul after the block has ended.
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype float64 requested in dot")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_64_bit_mode_that_is_on_only_inside_jit(dtype):
+    fused = jao.fuse(lambda a, b: ((a @ b).astype(np.float64) + 2**30) - 2**30)
+
+    def loss(a):
+        with jax.enable_x64(True):
+            y = fused(a.astype(dtype), B.astype(dtype)) + jao.matmul(a, np.float32(B))
+            return y.sum().astype(np.float32)
+
+    expected = 2 * (A @ B).sum(), 2 * np.ones_like(A) @ B.T
+    assert_matches(jax.jit(jax.value_and_grad(loss))(A), expected)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jao.fuse(lambda a: jax.nn.relu(a @ B + C[0])),
+        lambda a: jao.matmul(a, B, C[0], relu=True),
+    ],
+    ids=["fuse", "matmul"],
+)
+def test_debugging_modes_accept_valid_input(function):
+    differentiated, y = jax.value_and_grad(lambda a: function(a).sum()), A @ B + C[0]
+    expected = np.maximum(y, 0).sum(), np.float32(y > 0) @ B.T
+    with jax.debug_nans(True), jax.disable_jit():
+        assert_matches(differentiated(A), expected, CLOSE)
+    error, got = checkify.checkify(differentiated, checkify.all_checks)(A)
+    assert error.get() is None
+    assert_matches(got, expected, CLOSE)
 
 
 def test_a_weak_result_stays_weak():

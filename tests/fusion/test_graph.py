@@ -5,9 +5,10 @@ import pickle
 import sys
 import xml.etree.ElementTree
 
+import numpy as np
 import pytest
 
-from jax_ascend_ops.fusion import Layout, partition
+from jax_ascend_ops.fusion import Graph, Layout, partition
 from tests.fusion.support import (
     Builder,
 )
@@ -43,11 +44,30 @@ def builder():
         (lambda builder: builder.op("Store", builder.data0), ValueError, "add .* with Graph.store"),
         (lambda builder: Layout("mn", (1,), (1,)), ValueError, "must have the same length"),
         (lambda builder: partition(builder), TypeError, "takes a Graph; got Builder"),
+        (lambda _: Graph("g", None), TypeError, "axes must map names to sizes; got None"),
+        (lambda _: Graph("g", {}, None), TypeError, "nodes must be a sequence; got None"),
+        (lambda _: Graph("g", {}, [None]), TypeError, "nodes must hold only nodes; got None"),
+        (lambda _: Graph("g", {"m": None}).layout("m"), TypeError, "extents of axes .*'m'"),
+        (lambda _: Layout("m", None, (1,)), TypeError, "repeats must be a sequence"),
+        (lambda builder: builder.full.along(None), TypeError, "axis must be a sequence"),
+        (lambda builder: builder.graph.layout("m", broadcast=None), TypeError, "broadcast must"),
+        (
+            lambda builder: builder.graph.matmul("y", builder.data0, builder.data1, None),
+            TypeError,
+            "the layout of 'y' must be a Layout; got None",
+        ),
     ],
 )
 def test_mistakes_in_building(builder, mistake, error, message):
     with pytest.raises(error, match=message):
         mistake(builder)
+
+
+@pytest.mark.parametrize("size", [np.uint8(200), np.int16(300), np.int64(sys.maxsize)])
+def test_strides_do_not_overflow(size):
+    graph = Graph("g", dict.fromkeys("bmn", size))
+    for layout in (graph.layout(*"bmn"), Layout.dense("bmn", np.full(3, size))):
+        assert layout.strides == (int(size) ** 2, int(size), 1)
 
 
 def test_the_drawing_has_each_node_in_a_place_of_its_own(builder):

@@ -120,6 +120,8 @@ def test_the_automatic_choice_is_xla():
         ([spec((3, 3))] * 3, ValueError, r"bias must have shape \[N\] or \[1, N\]; got \(3, 3\)"),
         ([spec((3, 3)), spec((3, 3)), spec(())], ValueError, "bias must have shape"),
         ([spec((3, 3)), spec((3, 3)), spec((1,))], ValueError, "N of x2 and bias must agree"),
+        ([spec((2**40, 0)), spec((0, 2**40))], ValueError, r"x1 and x2 .* at most 2\*\*48"),
+        ([None, spec((3, 3))], TypeError, "x1 must be an array"),
     ],
 )
 @pytest.mark.parametrize("function", [jao.matmul, jao.fuse(lambda *x: jao.matmul(*x))])
