@@ -3,11 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Callable, Hashable
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+
+from jax_ascend_ops.testing.scale import local_scale
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,14 +18,17 @@ class Tolerance:
     """How far a floating-point result may be from the expected one.
 
     An element passes if `|actual - expected|` is at most
-    `ulps * ulp(expected) + absolute + of_largest * max(|expected|)`. With all three terms zero,
-    which is the default, the values must be equal and zeros must have the same sign.
+    `ulps * ulp(expected) + absolute + of_largest * max(|expected|) + of_scale * scale`. With all
+    terms zero, which is the default, the values must be equal and zeros must have the same sign.
 
     Attributes:
         ulps: Units in the last place of the expected element, in the result's dtype.
         absolute: A fixed distance.
-        of_largest: A fraction of the largest finite magnitude in the expected array. It allows for
-            sums whose terms cancel.
+        of_largest: A fraction of the largest finite magnitude in the expected array. One mask or
+            outlier widens it for every element, so prefer `of_scale`.
+        of_scale: A fraction of the magnitude of the expected values around the element, leaving
+            out masks, outliers and larger rows. It allows for sums whose terms cancel, and for
+            subnormal numbers that are flushed to zero, other than float16's.
 
     Raises:
         ValueError: If a term is negative or NaN.
@@ -31,6 +37,7 @@ class Tolerance:
     ulps: float = 0
     absolute: float = 0
     of_largest: float = 0
+    of_scale: float = 0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -69,12 +76,21 @@ def compare(
     for (path, x), (expected_path, y) in zip(actual_leaves, expected_leaves, strict=True):
         if _dict_keys(path) != _dict_keys(expected_path):
             return Comparison(np.inf, f"got {_name(path)}, expected {_name(expected_path)}")
-        x, y = np.asarray(x), np.asarray(y)
+        x, y = on_host(x), on_host(y)
         leaf = _compare_arrays(x, y, tolerance(y.dtype) if callable(tolerance) else tolerance)
         error = max(error, leaf.error)
         if leaf.mismatch:
             mismatches.append(f"{_name(path)}: {leaf.mismatch}")
     return Comparison(error, "; ".join(mismatches) or None)
+
+
+def on_host(leaf: object) -> np.ndarray:
+    """A leaf as a NumPy array. A random key becomes its bits."""
+    return np.asarray(jax.random.key_data(leaf) if is_random_key(leaf) else leaf)
+
+
+def is_random_key(leaf: object) -> TypeGuard[jax.Array]:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _name(path: jax.tree_util.KeyPath) -> str:
@@ -107,17 +123,14 @@ def _compare_arrays(actual: np.ndarray, expected: np.ndarray, tolerance: Toleran
     if not positions.size:
         return Comparison(0.0, None)
     with np.errstate(invalid="ignore"):
-        absolute = tolerance.absolute
-        if tolerance.of_largest:
-            absolute += tolerance.of_largest * _largest_finite_magnitude(expected)
+        whole = expected
         actual, expected = actual.reshape(-1)[positions], expected.reshape(-1)[positions]
         a, b = actual.astype(np.float64), expected.astype(np.float64)
         is_finite = np.isfinite(a) & np.isfinite(b)
         distance = np.where(is_finite, np.abs(a - b), 0)
         is_wrong = actual != expected
         if jnp.issubdtype(actual.dtype, jnp.floating):
-            allowed = absolute + tolerance.ulps * unit_in_last_place(b, actual.dtype)
-            is_close = is_finite & (distance <= allowed)
+            is_close = is_finite & (distance <= _allowed_distance(whole, positions, tolerance))
             if tolerance == EXACT:
                 is_close &= np.signbit(a) == np.signbit(b)
             is_wrong = ~(is_close | (~is_finite & (a == b)) | (np.isnan(a) & np.isnan(b)))
@@ -137,6 +150,22 @@ def _compare_arrays(actual: np.ndarray, expected: np.ndarray, tolerance: Toleran
     if not_finite := (is_wrong & ~is_finite).sum():
         mismatch += f", {not_finite} of them with NaN or infinity"
     return Comparison(error, mismatch)
+
+
+def _allowed_distance(
+    expected: np.ndarray, positions: np.ndarray, tolerance: Tolerance
+) -> np.ndarray:
+    """How far the elements at these flat positions may be off, in float64."""
+    dtype, values = expected.dtype, expected.reshape(-1)[positions].astype(np.float64)
+    allowed = tolerance.absolute + tolerance.ulps * unit_in_last_place(values, dtype)
+    if tolerance.of_largest:
+        allowed += tolerance.of_largest * _largest_finite_magnitude(expected)
+    if tolerance.of_scale:
+        scale = local_scale(expected, tolerance.of_scale).reshape(-1)[positions]
+        # XLA flushes subnormal numbers to zero. It computes narrower dtypes in float32.
+        smallest_normal = np.finfo(scale.dtype).tiny
+        allowed += np.maximum(tolerance.of_scale * scale.astype(np.float64), smallest_normal)
+    return allowed
 
 
 def _largest_finite_magnitude(x: np.ndarray) -> float:
