@@ -88,19 +88,21 @@ class OutcomeTable:
         print(f"  {case:<38} {implementation or 'automatic':<14} {outcome}", flush=True)
 
     def finish(self) -> bool:
-        """Prints the totals. Returns True if nothing failed."""
+        """Prints the totals. Returns True if something passed and nothing failed."""
         counts = self.counts
         print(
             f"{counts['passed']} passed, {counts['FAILED']} failed, "
             f"{counts['declined']} declined as unsupported"
         )
-        return not counts["FAILED"]
+        if not counts["passed"] and not counts["FAILED"]:
+            print("FAILED: no case ran, so nothing was checked")
+        return counts["passed"] > 0 and not counts["FAILED"]
 
 
 def check(
     suites: Iterable[Suite], implementations: Sequence[ImplementationName], seed: int
 ) -> bool:
-    """Prints a row for each case and implementation. Returns True if nothing failed."""
+    """Prints a row for each case and implementation. Returns True if some ran and none failed."""
     table = OutcomeTable()
     for suite in suites:
         for case in suite.cases:

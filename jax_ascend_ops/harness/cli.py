@@ -3,9 +3,10 @@
 import argparse
 import dataclasses
 import json
-import os
 import pathlib
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import NoReturn
 
 from jax_ascend_ops.core.files import UnreadableFile
 from jax_ascend_ops.core.implementations import IMPLEMENTATIONS
@@ -17,13 +18,21 @@ from jax_ascend_ops.harness.check import check, local_implementations
 from jax_ascend_ops.harness.info import info
 from jax_ascend_ops.harness.overview import overview
 from jax_ascend_ops.harness.suite import Suite, Workload
-from jax_ascend_ops.harness.trial import trial
+from jax_ascend_ops.harness.trial import OUTPUT_FILES, list_operators, trial
 from jax_ascend_ops.harness.tune import tune
 from jax_ascend_ops.testing.outcome import compiled_implementations
+from jax_ascend_ops.testing.paths import check_writable
+
+
+class _Parser(argparse.ArgumentParser):
+    """Reports an error in one line, which argparse would bury under the usage."""
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs a command, and returns 0 if it passed and 1 if anything failed.
+    """Runs a command, and returns 0 if it passed and 1 if anything failed or nothing ran.
 
     A wrong command line, or a file that cannot be used, exits with status 2.
     """
@@ -42,10 +51,16 @@ def _suites(operator: str | None, *, timed: bool = False) -> list[Suite]:
     checked here, and not by the parser.
     """
     suites = {suite.operator: suite for suite in all_suites() if suite.workloads or not timed}
-    if operator is not None and operator not in suites:
-        message = f"invalid choice: {operator!r} (choose an operator from {', '.join(suites)})"
+    if operator is None:
+        return list(suites.values())
+    _check_operator(operator, suites)
+    return [suites[operator]]
+
+
+def _check_operator(operator: str, known: Collection[str]) -> None:
+    if operator not in known:
+        message = f"invalid choice: {operator!r} (choose an operator from {', '.join(known)})"
         raise argparse.ArgumentError(None, message)
-    return list(suites.values()) if operator is None else [suites[operator]]
 
 
 def _check(options: argparse.Namespace) -> bool:
@@ -87,8 +102,12 @@ def _bench(options: argparse.Namespace) -> bool:
         )
         for suite in _suites(options.operator, timed=True)
     ]
-    if not any(suite.workloads or suite.host_work for suite in suites):
-        raise argparse.ArgumentError(None, f"no benchmark case has {options.match!r} in its name")
+    # Host work has no size, so --scale leaves it out.
+    if not any(suite.workloads or (suite.host_work and options.scale == 1) for suite in suites):
+        conditions = [f"has {options.match!r} in its name"] if options.match else []
+        conditions += ["is part of --quick"] if options.quick else []
+        conditions += ["can be scaled"] if options.scale != 1 else []
+        raise argparse.ArgumentError(None, f"no benchmark case {' and '.join(conditions)}")
     if options.tuning:
         load_tuning(options.tuning)
     torch_compile = not (options.quick or options.no_torch_compile)
@@ -113,12 +132,17 @@ def _tune(options: argparse.Namespace) -> bool:
 
 
 def _trial(options: argparse.Namespace) -> bool:
+    start = time.monotonic()
+    if options.operator is not None:
+        _check_operator(options.operator, list_operators())
     try:
         options.output.mkdir(parents=True, exist_ok=True)
-        _writable(options.output / "tuning.json")
-    except (OSError, argparse.ArgumentTypeError):
-        raise argparse.ArgumentError(None, f"cannot write in the folder {options.output}") from None
-    return trial(options.output, options.operator, options.seconds)
+        for name in OUTPUT_FILES:
+            check_writable(options.output / name)
+    except OSError as error:
+        message = f"cannot write in the folder {options.output}: {error}"
+        raise argparse.ArgumentError(None, message) from None
+    return trial(options.output, options.operator, options.seconds - (time.monotonic() - start))
 
 
 def _info(options: argparse.Namespace) -> bool:
@@ -127,12 +151,12 @@ def _info(options: argparse.Namespace) -> bool:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="python -m jax_ascend_ops",
         description="Checks, times and tunes the operators on this machine. With no command, runs "
         "each main operator at a realistic size, checks its result and times it.",
-        epilog="The exit status is 0 on success, 1 if anything failed, and 2 for a wrong command "
-        "line or an unusable file.",
+        epilog="The exit status is 0 on success, 1 if anything failed or nothing ran, and 2 for a "
+        "wrong command line or an unusable file.",
     )
     parser.set_defaults(run=lambda options: overview(all_suites()))
     commands = parser.add_subparsers(dest="command")
@@ -257,10 +281,9 @@ def _at_least(least: int) -> Callable[[str], int]:
 def _writable(text: str) -> pathlib.Path:
     """Checks an output path before the work starts, so that minutes of results are not lost."""
     path = pathlib.Path(text)
-    needed = [path] if path.exists() else []
-    # Unlike a device such as /dev/stdout, a regular file is written through a temporary one.
-    if path.is_file() or not path.exists():
-        needed.append(path.resolve().parent)
-    if path.is_dir() or not path.parent.is_dir() or not all(os.access(x, os.W_OK) for x in needed):
-        raise argparse.ArgumentTypeError(f"cannot write a file at {text}")
+    try:
+        check_writable(path)
+    except OSError as error:
+        message = f"cannot write a file at {text}: {error.strerror}"
+        raise argparse.ArgumentTypeError(message) from None
     return path

@@ -13,11 +13,15 @@ _ROUNDS = 3
 
 
 def overview(suites: Iterable[Suite]) -> bool:
-    """Prints a row for each headline workload. Returns True if all match the reference."""
+    """Prints a row for each headline workload. Returns True if some ran and all were right."""
+    workloads = [each for suite in suites for each in suite.workloads if each.headline]
+    if not workloads:
+        print("FAILED: there is no workload to run")
+        return False
     print(describe_machine())
     print(f"{bench_report.HEADING_START}{'max error':>11}{'speedup over jnp':>18}")
     all_match = True
-    for workload in (each for suite in suites for each in suite.workloads if each.headline):
+    for workload in workloads:
         inputs = workload.inputs()
         ours = timing.cycling_call(workload.program(None), inputs, workload.donated)
         baseline = jnp_baseline(workload, inputs)

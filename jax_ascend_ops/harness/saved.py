@@ -58,7 +58,7 @@ def record(
     """Checks one implementation and records its outputs, including wrong ones.
 
     Returns:
-        The recording, and True if nothing failed.
+        The recording, and True if some case passed and none failed.
     """
     table, cases = check.OutcomeTable(), []
     for suite in suites:
@@ -86,7 +86,7 @@ def replay(
         for implementation in implementations:
             outcome = _replay_case(saved, known.get((saved.operator, saved.name)), implementation)
             table.add(saved.operator, saved.name, implementation, outcome)
-    return table.finish() and table.counts["passed"] > 0
+    return table.finish()
 
 
 def _replay_case(

@@ -3,9 +3,13 @@
 import dataclasses
 import functools
 import json
+import multiprocessing
 import pathlib
 import time
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+
+import jax
 
 from jax_ascend_ops.core import tuning
 from jax_ascend_ops.core.files import atomic_write
@@ -16,18 +20,27 @@ from jax_ascend_ops.harness.suite import Suite, Workload
 from jax_ascend_ops.harness.supervisor import Job, supervise
 from jax_ascend_ops.testing.outcome import compiled_implementations
 
+_TUNING_FILE, _BENCH_FILE = OUTPUT_FILES = "tuning.json", "bench.json"
 _ROUNDS = 3
 _MIN_JOB_TIMEOUT_SECONDS = 75
 _MAX_SWEEP_SECONDS = 30  # This leaves a tuning job ample time to measure before its timeout.
 _MAX_FAILURE_LENGTH = 200
 
 
+def list_operators() -> list[str]:
+    """The operators' names, found without opening the device, which the workers need."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_list_operators_on_cpu).result()
+
+
+def _list_operators_on_cpu() -> list[str]:
+    jax.config.update("jax_platforms", "cpu")
+    return [suite.operator for suite in all_suites()]
+
+
 def _suites(operator: str | None) -> list[Suite]:
     """The suites to run. Time may run out, so those with workloads to tune come first."""
     suites = [suite for suite in all_suites() if operator in (None, suite.operator)]
-    if not suites:
-        known = ", ".join(suite.operator for suite in all_suites())
-        raise SystemExit(f"there is no operator {operator!r}; choose from {known}")
     return sorted(suites, key=lambda suite: not any(each.tuned for each in suite.workloads))
 
 
@@ -51,7 +64,7 @@ def _tune_jobs(folder: pathlib.Path, operator: str | None) -> Sequence[tuple[str
         sweep_seconds = min(seconds / 2, _MAX_SWEEP_SECONDS)
         entries, failures = tune.tune_workload(workload, already_tuned, _ROUNDS, sweep_seconds)
         already_tuned.extend(entries)
-        tune.save(folder / "tuning.json", entries)
+        tune.save(folder / _TUNING_FILE, entries)
         listed = [f"{name}: {failure[:_MAX_FAILURE_LENGTH]}" for name, failure in failures.items()]
         return "; ".join(listed) or None
 
@@ -59,8 +72,8 @@ def _tune_jobs(folder: pathlib.Path, operator: str | None) -> Sequence[tuple[str
 
 
 def _bench_jobs(folder: pathlib.Path, operator: str | None) -> Sequence[tuple[str, Job]]:
-    tuning.load_tuning(folder / "tuning.json")
-    path = folder / "bench.json"
+    tuning.load_tuning(folder / _TUNING_FILE)
+    path = folder / _BENCH_FILE
 
     def job(suite: Suite, workload: Workload, seconds: float) -> str | None:
         # The report is kept in its file, so that it outlives a worker that crashes.
@@ -96,8 +109,8 @@ def trial(folder: pathlib.Path, operator: str | None, seconds: float) -> bool:
     Returns:
         True if every operator was checked and nothing failed.
     """
-    tune.save(folder / "tuning.json", [])
-    (folder / "bench.json").unlink(missing_ok=True)
+    tune.save(folder / _TUNING_FILE, [])
+    (folder / _BENCH_FILE).unlink(missing_ok=True)
     deadline, lines, passed = time.monotonic() + seconds, [], True
     job_timeout = max(_MIN_JOB_TIMEOUT_SECONDS, seconds / 6)
     for stage, list_jobs, fraction, must_finish in _STAGES:
@@ -107,6 +120,7 @@ def trial(folder: pathlib.Path, operator: str | None, seconds: float) -> bool:
         lines.append(f"{stage}: {len(summary.passed)} passed, {len(summary.failed)} failed")
         lines += [f"  FAILED {name}: {failure}" for name, failure in summary.failed.items()]
         lines += [f"  not run, for lack of time: {name}" for name in summary.not_reached]
-        passed &= not summary.failed and not (must_finish and summary.not_reached)
+        has_finished = bool(summary.passed) and not summary.not_reached
+        passed &= not summary.failed and (has_finished or not must_finish)
     print("== summary", *lines, f"tuning.json and bench.json are in {folder}", sep="\n")
     return passed

@@ -140,7 +140,7 @@ def save(path: pathlib.Path, entries: Sequence[tuning.Entry]) -> None:
 
 
 def tune(workloads: Iterable[Workload], path: pathlib.Path, rounds: int) -> bool:
-    """Tunes the workloads, and saves after each one. Returns True if nothing failed."""
+    """Tunes and saves each workload. Returns True if some call was tuned and nothing failed."""
     save(path, [])  # If `path` is some other kind of file, this raises before any work is done.
     entries: list[tuning.Entry] = []
     passed = True
@@ -154,5 +154,9 @@ def tune(workloads: Iterable[Workload], path: pathlib.Path, rounds: int) -> bool
         entries += result.entries
         passed &= not result.failures
         save(path, entries)
+    if not entries:
+        cause = ", as none has more than one way to run on this device" if passed else ""
+        print(f"FAILED: no call was tuned{cause}")
+        return False
     print(f"tuned {len(entries)} calls; to use the results, call jao.load_tuning({str(path)!r})")
     return passed

@@ -10,6 +10,7 @@ import pytest
 from jax_ascend_ops.core import tuning
 from jax_ascend_ops.harness import cli
 from jax_ascend_ops.harness.supervisor import supervise
+from jax_ascend_ops.harness.trial import trial
 
 JOBS = {
     "passes": lambda seconds: None,
@@ -47,6 +48,10 @@ def test_later_jobs_run_after_a_hang():
 
 def test_having_no_time_to_start_is_a_failure():
     assert list(run("hangs", seconds=0.01).failed) == ["start-up"]
+
+
+def test_a_trial_that_ran_nothing_fails(tmp_path):
+    assert not trial(tmp_path, None, seconds=0)
 
 
 @pytest.mark.slow
