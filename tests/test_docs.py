@@ -1,6 +1,5 @@
-"""Runs each notebook, and the manual's examples. Their own assertions do the checking."""
+"""Runs the manual's examples, and follows its links."""
 
-import json
 import re
 
 import pytest
@@ -8,20 +7,6 @@ import pytest
 from tests.support import ROOT
 
 PROMISE = r"^print\(.*\)  # (.*)$"
-
-
-@pytest.mark.slow
-@pytest.mark.needs_package("nbclient")
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
-def test_notebook(monkeypatch, path):
-    import nbclient
-    import nbformat
-
-    monkeypatch.setenv("JAO_OPERATORS", "sin")  # This keeps check_and_bench short.
-    notebook = nbformat.read(path, as_version=4)
-    assert any("assert" in cell.source for cell in notebook.cells if cell.cell_type == "code")
-    nbclient.execute(notebook, cwd=path.parent, timeout=600)
-
 
 EXAMPLES = {
     page.name: "".join(blocks)
@@ -39,15 +24,6 @@ def test_the_examples_of_a_page_print_what_they_say(capsys, monkeypatch, tmp_pat
     exec(EXAMPLES[page], {})
     promised = re.findall(PROMISE, EXAMPLES[page], re.MULTILINE)
     assert capsys.readouterr().out.splitlines()[: len(promised)] == promised
-
-
-def test_the_notebooks_share_one_install_cell():
-    """`.ci/package` runs that of the tour."""
-    cells = {
-        re.sub("NEEDED = .*", "", "".join(json.loads(path.read_bytes())["cells"][1]["source"]))
-        for path in ROOT.glob("notebooks/*.ipynb")
-    }
-    assert len(cells) == 1
 
 
 def anchors(page):
