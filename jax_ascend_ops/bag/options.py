@@ -24,7 +24,7 @@ class Options(NamedTuple):
     include_last_offset: bool
     padding_idx: int | None
     scale_grad_by_freq: bool
-    skip_negative: bool
+    skip_negative: bool = False
     table_axes: tuple[str, ...] = ()
     table_is_computed: bool = False
 

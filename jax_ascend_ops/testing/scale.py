@@ -84,18 +84,22 @@ def _bounds_of_lowest_group(values: np.ndarray) -> tuple[float, float]:
 def _largest_nearby(values: np.ndarray, fraction: float) -> np.ndarray:
     """The least, over the lines through each element, of a line's largest magnitude with a margin.
 
-    The margin allows for a whole line that is small because a factor common to it cancelled.
+    The margin allows for a whole line that is small because a factor common to it cancelled. A
+    line is measured against the lines that cross it, since those may differ in size.
     """
     magnitudes, is_signed = np.abs(values), _has_both_signs(values)
     bound = np.full_like(magnitudes, magnitudes.max())
+    level = bound.copy()
     margin = np.clip(_MAX_ERROR_OF_LINE / fraction, _MIN_LINE_MARGIN, _MAX_MARGIN)
     for axis in range(values.ndim):
         count = np.count_nonzero(values, axis, keepdims=True)
         is_telling = count >= (1 if axis == values.ndim - 1 else _MIN_COLUMN_LENGTH)
         if is_signed:  # A negative line may be the tail of a GELU, in which 1 + erf(x) cancels.
             is_telling &= values.max(axis, keepdims=True) > 0
+        relative = np.where(level > 0, magnitudes / level, 0).max(axis, keepdims=True)
+        level = np.where(is_telling, np.maximum(level * relative, magnitudes), level)
         # The fewer its elements, the likelier it is that they all cancelled.
-        largest = np.maximum(margin, _CHANCE ** (-1 / count)) * magnitudes.max(axis, keepdims=True)
+        largest = np.maximum(margin, _CHANCE ** (-1 / count)) * level
         np.minimum(bound, largest.astype(bound.dtype), out=bound, where=is_telling)
     return bound
 

@@ -55,7 +55,6 @@ def mesh_of(shape, names, axis_type):
 @pytest.mark.parametrize(
     ("function", "operands", "why_not"),
     [
-        (jao.elewise.dynamic_quant, (spec((1024, 128)),), None),
         (jao.tensor_equal, BAG[:1] * 2, None),
         (jao.embedding_bag, (spec((1000, 100)), BAG[1]), "100"),
         (jao.elewise.sin, BAG[:1], "XLA can fuse"),
@@ -263,12 +262,15 @@ def test_with_jit_disabled():
 def test_kernels_need_shard_map_on_several_devices(device, platform, kernel, custom_call):
     mesh = mesh_of((4,), ("x",), AxisType.Auto)
     x = jax.ShapeDtypeStruct((1024, 128), jnp.float32, sharding=NamedSharding(mesh, P("x")))
-    quantise = jao.elewise.dynamic_quant
-    mapped = jax.shard_map(quantise, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+
+    def is_symmetric(x):
+        return jao.tensor_equal(x, x[::-1])[None]
+
+    mapped = jax.shard_map(is_symmetric, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
     assert custom_call in lowered(mapped, platform, x)
     assert jao.explain(mapped, x, device=device)[0].implementation == kernel
-    assert custom_call not in lowered(quantise, platform, x)
-    assert "shard_map" in jao.explain(quantise, x, device=device)[0].declined[kernel]
+    assert custom_call not in lowered(is_symmetric, platform, x)
+    assert "shard_map" in jao.explain(is_symmetric, x, device=device)[0].declined[kernel]
 
 
 @on_cpu_only

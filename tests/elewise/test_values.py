@@ -127,9 +127,10 @@ def test_division_by_a_constant_is_a_true_division():
     assert_matches(got, expected("realdiv", x, np.float32(3)))
 
 
-def test_of_the_tpu_kernels_only_dynamic_quants_is_chosen_automatically():
+def test_no_tpu_kernel_is_chosen_automatically():
     def function(x):
         return elewise.dynamic_quant(elewise.add(x, x))
 
     calls = jao.explain(function, spec((256, 256), BF16), device="v5e")
-    assert [call.implementation for call in calls] == ["xla", "pallas_tpu"]
+    assert [call.implementation for call in calls] == ["xla", "xla"]
+    assert "has not been compiled for a TPU" in calls[1].declined["pallas_tpu"]

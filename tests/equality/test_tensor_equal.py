@@ -105,7 +105,7 @@ def test_strided_numpy_views():
         (np.float32, np.uint16, "only with themselves"),
         (np.uint64, np.uint8, "only with themselves"),
         (np.complex64, np.complex64, "x must be bool.*got complex64"),
-        (np.float32, jnp.float8_e5m2, "y must be bool.*got float8_e5m2"),
+        (np.float32, jnp.int4, "y must be bool.*got int4"),
     ],
 )
 def test_dtypes_are_checked_before_shapes(x, y, message):

@@ -319,11 +319,9 @@ def test_a_torch_tensor_that_is_changed_in_place():
     import torch
 
     weight, fused = torch.tensor(B), jao.fuse(lambda x, w: x @ w)
-    settings = Settings(weight=weight)
-    held = jao.fuse(lambda x, settings: x @ np.asarray(settings.weight))
-    assert_matches([fused(A, weight), held(A, settings)], [AB] * 2)
+    assert_matches(fused(A, weight), AB)
     weight.mul_(5)
-    assert_matches([fused(A, weight), held(A, settings)], [5 * AB] * 2)
+    assert_matches(fused(A, weight), 5 * AB)
     with pytest.raises(TypeError, match=r"args\[1\] must be an array; got Tensor"):
         fused(A, weight.requires_grad_())
 

@@ -34,7 +34,7 @@ def path(tmp_path):
     return tmp_path / "call.npz"
 
 
-def round_trip(path, *args, like=None, **kwargs):
+def round_trip(path, /, *args, like=None, **kwargs):
     """The arguments as `replay` passes them on."""
     calls = []
 
