@@ -1,10 +1,12 @@
 """The public functions `fuse` and `matmul`."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import ClosedJaxpr
+from jax.tree_util import PyTreeDef
 
 from jax_ascend_ops.core.device import named_device
 from jax_ascend_ops.core.explain import uses_several_devices
@@ -13,14 +15,16 @@ from jax_ascend_ops.core.infer_shapes import with_shape_rule
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.core.types import ArrayLike, PyTree
 from jax_ascend_ops.fusion import checks, operator
-from jax_ascend_ops.fusion.compiled import Compiled, CompiledCache, Traced, inline_nested_calls
 from jax_ascend_ops.fusion.partitioner import Template, TemplateName
 from jax_ascend_ops.fusion.plan import Plan, make_plan
-from jax_ascend_ops.fusion.state import arguments
-from jax_ascend_ops.fusion.state.arguments import Arguments
-from jax_ascend_ops.fusion.state.changes import Changes
+from jax_ascend_ops.fusion.state.arguments import StaticArguments, needs_conversion, split
+from jax_ascend_ops.fusion.state.changes import call_on_copies
+from jax_ascend_ops.fusion.tracing.run import run_schedule
+from jax_ascend_ops.fusion.tracing.schedule import Schedule, make_schedule
 
-_T = TypeVar("_T")
+# True while `fuse` traces a function. Nested calls of `fuse` and `matmul` that name no template or
+# implementation then trace as plain JAX ops, so that the outer call can fuse across them.
+_inline_nested_calls = jax.make_user_context(False)
 
 
 @with_shape_rule(checks.matmul_shape_rule)
@@ -59,7 +63,7 @@ def matmul(
     options = checks.as_matmul_options(transpose_x1, transpose_x2, relu)
     operands = checks.as_matmul_operands(x1, x2, bias)
     request = Request.of(implementation)
-    if inline_nested_calls.value and request.name is None:
+    if _inline_nested_calls.value and request.name is None:
         return operator.inline_matmul(options, *operands)
     return operator.matmul(options, request, *operands)
 
@@ -76,10 +80,10 @@ def fuse(
     that cannot be fused run in XLA as usual; `.plan(*args)` lists them and says why.
 
     Args:
-        fn: Any JAX function, or a module or a method of one. It is jit-compiled. Arrays among the
-            leaves of its arguments are traced, torch tensors included. All other leaves are static:
-            they must be hashable, and a change to one compiles `fn` again. What `fn` changes in the
-            pytrees that it is given, such as Flax NNX modules, is changed in the caller's too.
+        fn: Any JAX function. It is jit-compiled. Arrays among the leaves of its arguments are
+            traced, torch tensors included. All other leaves are static, so they must be hashable
+            and must not be mutated. What `fn` changes in the pytrees that it is given, such as Flax
+            NNX modules, is changed in the caller's too.
         template: How the elementwise ops run. "UBFuse" runs them inside the matmul kernel, "Common"
             runs them after the product has been written to memory, and "Fixpip" fuses none of them.
             None picks UBFuse where a kernel supports it, and Common elsewhere.
@@ -98,6 +102,14 @@ def fuse(
     return Fused(fn, checks.as_template(template), Request.of(implementation))
 
 
+class _Traced(NamedTuple):
+    """A trace of the function. Its result is a pair: the function's own, and its `Changes`."""
+
+    jaxpr: ClosedJaxpr
+    schedule: Schedule
+    result_structure: PyTreeDef
+
+
 class Fused:
     """A function whose matmuls are fused with the elementwise ops on their results; see `fuse`."""
 
@@ -105,10 +117,14 @@ class Fused:
         self, fn: Callable[..., PyTree], template: Template | None, request: Request
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn = fn
-        self._compiled = CompiledCache(self, fn, template, request)
-        self._can_inline = template is None and request.name is None
-        self._passes_fn = arguments.as_pytree(fn) is not None
+        self._fn, self._template, self._request = fn, template, request
+
+        def fused(static: StaticArguments, *arrays: jax.Array) -> PyTree:
+            traced = self._trace(static, arrays)
+            results = run_schedule(traced.schedule, request, *arrays)
+            return jax.tree.unflatten(traced.result_structure, results)
+
+        self._jitted = jax.jit(fused, static_argnums=0)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """Lets `@fuse` decorate a method."""
@@ -122,26 +138,28 @@ class Fused:
         """Returns `fn(*args, **kwargs)`, and makes the changes that `fn` makes to its arguments.
 
         Raises:
-            TypeError: If an argument is a masked array, or if `fn` stores a traced array in an
-                object that is not a pytree among its arguments.
+            TypeError: If an argument is a masked array, or if `fn` changes a static argument.
             ValueError: If a static argument is not hashable.
             UnsupportedError: If the named implementation does not support one of the matmuls.
         """
         if (
-            inline_nested_calls.value
-            and self._can_inline
-            and not any(map(arguments.needs_conversion, jax.tree.leaves((args, kwargs))))
+            _inline_nested_calls.value
+            and self._template is None
+            and self._request.name is None
+            and not any(map(needs_conversion, jax.tree.leaves((args, kwargs))))
         ):
             return self._fn(*args, **kwargs)
-        called, (result, changes) = self._with_arguments(self._run, args, kwargs)
+        static, arrays = split((args, kwargs))
+        result, changes = self._jitted(static, *arrays)
         if changes is not None:
-            changes.apply(called)
+            changes.apply((args, kwargs))
         return result
 
     def plan(self, *args: object, device: str | None = None, **kwargs: object) -> Plan:
         """Reports what a call with these arguments would fuse, and what it would not.
 
-        Nothing is computed, compiled or changed, and the device need not be present.
+        Nothing is computed or compiled, so the device need not be present. The arguments are left
+        as they are.
 
         Args:
             *args: The function's arguments. Arrays may be given as `jax.ShapeDtypeStruct`.
@@ -155,40 +173,22 @@ class Fused:
             UnsupportedError: If the named implementation could not run a matmul on `device`.
         """
         target = named_device(device)
-        _, ((jaxpr, schedule, _), arrays) = self._with_arguments(self._trace, args, kwargs)
+        static, arrays = split((args, kwargs))
+        jaxpr, schedule, _ = self._trace(static, arrays)
         partitioned = uses_several_devices(jaxpr.jaxpr, [*arrays, *jaxpr.consts])
-        return make_plan(schedule, self._compiled.request, target, partitioned=partitioned)
+        return make_plan(schedule, self._request, target, partitioned=partitioned)
 
-    def _with_arguments(
-        self, action: Callable[[Arguments], _T], args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> tuple[Arguments, _T]:
-        """Returns the arguments that `action` took, and its result.
+    def _trace(
+        self, static: StaticArguments, arrays: Sequence[object], inline: bool = True
+    ) -> _Traced:
+        def of_arrays(*arrays: jax.Array) -> PyTree:
+            return call_on_copies(self._fn, static, arrays)
 
-        A module or a method of one is passed as an argument, so that its arrays are traced and its
-        changes are carried out. One that cannot be traced, because Python code needs the values of
-        its arrays or because it is unhashable, is closed over from then on.
-        """
-        closed_over = None, args, kwargs
-        if not self._passes_fn:
-            return closed_over, action(closed_over)
-        passed = arguments.as_pytree(self._fn), args, kwargs
-        try:
-            return passed, action(passed)
-        except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
-            try:
-                result = action(closed_over)
-            except Exception:
-                raise error from None
-        self._passes_fn = False
-        return closed_over, result
-
-    def _run(self, called: Arguments) -> tuple[PyTree, Changes | None]:
-        static, arrays = arguments.split(called)
-        return self._compiled.get(static).run(*arrays)
-
-    def _trace(self, called: Arguments) -> tuple[Traced, list[object]]:
-        static, arrays = arguments.split(called)
-        compiled = Compiled(self._compiled, static, recompiles=0)
-        traced = compiled.trace(arrays)
-        compiled.watched.restore()
-        return traced, arrays
+        with _inline_nested_calls(inline):
+            jaxpr, results = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
+        schedule = make_schedule(jaxpr, self._template)
+        if inline and schedule.has_unreachable_matmul:
+            # A matmul in a loop, say, is out of this call's reach. It may have come from a nested
+            # `fuse`, so trace again and let nested calls do their own fusion.
+            return self._trace(static, arrays, inline=False)
+        return _Traced(jaxpr, schedule, jax.tree.structure(results))

@@ -45,15 +45,12 @@ def statistics(model):
     return model.norm.mean[...], model.norm.var[...], model.dropout.rngs.count[...]
 
 
-@pytest.mark.parametrize("form", ["argument", "nnx.jit", "module", "method", "module in nnx.jit"])
+@pytest.mark.parametrize("form", ["argument", "nnx.jit"])
 def test_dropout_and_batch_norm_advance(nnx, make_block, form):
     model, plain = make_block(), make_block()
     fused = {
         "argument": functools.partial(jao.fuse(call), model),
         "nnx.jit": functools.partial(nnx.jit(jao.fuse(call)), model),
-        "module": jao.fuse(model),
-        "method": jao.fuse(model.__call__),
-        "module in nnx.jit": functools.partial(nnx.jit(lambda m, x: jao.fuse(m)(x)), model),
     }[form]
     mean, traces = model.norm.mean, make_block.traces
     got = [fused(A) for _ in range(3)]
@@ -100,23 +97,17 @@ def test_rngs_as_an_argument_and_a_new_variable(nnx):
     assert_matches(run(jao.fuse(function)), run(function), CLOSE)
 
 
-def test_a_module_that_keeps_its_own_fused_method_compiles_once(make_block):
-    model, traces = make_block(), make_block.traces
-    model.fused = jao.fuse(model.__call__)
-    assert not np.array_equal(model.fused(A), model.fused(A))
-    assert make_block.traces == traces + 1
-
-
 def test_a_closed_over_module_cannot_be_changed(make_block):
     model = make_block()
-    with pytest.raises(Exception, match=r"(?s)Cannot mutate.* Pass the state as such an argument"):
-        jao.fuse(lambda x: model(x))(A)
+    for fn in (model, lambda x: model(x)):
+        with pytest.raises(Exception, match=r"(?s)Cannot mutate.* Pass the state as such an arg"):
+            jao.fuse(fn)(A)
 
 
 def test_a_change_cannot_leak_a_tracer_out_of_an_outer_jit(make_block):
     model = make_block()
     with pytest.raises(Exception, match=r"(?s)Cannot mutate.* pass the module to that too"):
-        jax.jit(jao.fuse(model))(A)
+        jax.jit(lambda x: jao.fuse(call)(model, x))(A)
     assert not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(model))
 
 

@@ -2,17 +2,13 @@
 
 import array
 import collections
-import copy
 import dataclasses
 import functools
-import gc
-import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 import jax_ascend_ops as jao
 from tests.fusion.support import A, B, epilogue_ops
@@ -43,9 +39,6 @@ class Settings:
 
     def __init__(self, **fields):
         vars(self).update(fields)
-
-    def apply(self, x):
-        return x @ self.weight
 
 
 def test_changes_to_dicts_and_lists_are_carried_out_on_every_call():
@@ -89,25 +82,19 @@ def test_deletions_reorderings_and_python_numbers():
         assert state["pair"][calls % 2] is A
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda layer: functools.partial(jao.fuse(lambda layer, x: layer(x)), layer),
-        lambda layer: jao.fuse(layer),
-        lambda layer: jao.fuse(layer.__call__),
-        lambda layer: jao.fuse(functools.partial(Layer.__call__, layer)),
-        lambda layer: jao.fuse(functools.partial(layer.__call__)),
-    ],
-    ids=["argument", "itself", "method", "partial", "partial of a method"],
-)
-def test_a_module_is_read_and_updated(wrap):
-    layer = Layer(B)
-    fused = wrap(layer)
-    assert_matches([fused(A), fused(A)], [AB, 2 * AB])
+def test_a_module_is_read_and_updated():
+    layer, fused = Layer(B), jao.fuse(Layer.__call__)
+    assert_matches([fused(layer, A), fused(layer, A)], [AB, 2 * AB])
     layer.weight = 2 * B
-    assert_matches(fused(A), 4 * AB)
-    layer.factors[0] = 3
-    assert_matches([fused(A), layer.total], [10 * AB] * 2)
+    assert_matches([fused(layer, A), layer.total], [4 * AB] * 2)
+
+
+def test_callers_do_not_share_a_constant_that_is_stored():
+    fused, first, second = jao.fuse(lambda state: state.update(z=np.zeros(2))), {}, {}
+    fused(first)
+    first["z"] += 1
+    fused(second)
+    assert not second["z"].any()
 
 
 def test_an_object_that_is_passed_twice_is_one_object():
@@ -129,14 +116,9 @@ def test_changes_are_differentiated_and_pass_through_a_nested_call():
 
 
 def test_a_plan_changes_nothing():
-    layer, settings = Layer(B), Settings(calls=0)
-
-    def step(layer, settings):
-        settings.calls += 1
-        return layer(A)
-
-    assert epilogue_ops(jao.fuse(step).plan(layer, settings)) == ["mul add"]
-    assert settings.calls == 0 and not layer.total.any()
+    layer = Layer(B)
+    assert epilogue_ops(jao.fuse(Layer.__call__).plan(layer, A)) == ["mul add"]
+    assert not layer.total.any()
 
 
 def test_refs_as_arguments_in_closures_and_in_static_objects():
@@ -153,83 +135,57 @@ def test_refs_as_arguments_in_closures_and_in_static_objects():
     assert_matches([ref[...] for ref in refs], [2 * AB] * 3)
 
 
+ADVICE = ".* Pass the state as such an argument"
+
+
 @pytest.mark.parametrize(
-    "change",
+    ("change", "name"),
     [
-        lambda settings: setattr(settings, "scale", 3),
-        lambda settings: setattr(settings.inner[0]["layer"], "weight", jnp.asarray(3 * B)),
-        lambda settings: setattr(settings, "host", np.full(1, 3.0)),
-        lambda settings: settings.names.update("bc"),
+        (lambda settings, y: setattr(settings, "calls", settings.calls + 1), "calls"),
+        (lambda settings, y: settings.inner[0].update(mean=y), r"inner\[0\]\['mean'\]"),
+        (lambda settings, y: settings.inner.append(y), r"inner\[1\]"),
+        (lambda settings, y: delattr(settings, "calls"), "calls"),
+        (lambda settings, y: settings.rng.random(), "rng"),
     ],
-    ids=["attribute", "nested", "NumPy array", "set"],
+    ids=["counter", "nested", "list", "deletion", "generator"],
 )
-def test_a_change_inside_a_static_argument_is_seen(change):
-    traces = []
-
-    @jao.fuse
-    def function(settings, x):
-        traces.append(None)
-        factor = settings.scale * float(settings.host[0]) * len(settings.names)
-        return settings.inner[0]["layer"].apply(x) * factor
-
-    inner = [{"layer": Settings(weight=jnp.asarray(B))}]
-    settings = Settings(scale=1, host=np.ones(1), names={"a"}, inner=inner)
+def test_a_change_to_a_static_argument_is_refused_and_undone(change, name):
+    settings = Settings(calls=0, inner=[{"mean": 1}], rng=np.random.default_rng(0))
     settings.itself = settings
-    assert_matches([function(settings, A), function(settings, A)], [AB, AB])
-    change(settings)
-    assert_matches([function(settings, A), function(settings, A)], [3 * AB] * 2)
-    assert len(traces) == 2
+    with pytest.raises(TypeError, match=f"fn changes a static Settings.{name}{ADVICE}"):
+        jao.fuse(lambda settings, x: change(settings, x @ x))(settings, A)
+    assert (settings.calls, settings.inner) == (0, [{"mean": 1}])
 
 
-def test_python_side_effects_on_a_static_argument_happen_once_a_call():
-    @jao.fuse
-    def step(settings, x):
-        settings.calls += 1
-        return lax.fori_loop(0, 1, lambda _, x: x @ B, x) * settings.calls
-
-    settings = Settings(calls=0)
-    assert_matches([step(settings, A), step(settings, A)], [AB, 2 * AB])
-    settings.calls = 1
-    assert_matches(step(settings, A), 2 * AB)
-    assert settings.calls == 2
-
-
-def test_a_random_generator_draws_anew():
-    fused = jao.fuse(lambda rng, x: x @ B + rng.integers(1000))
-    rng, twin = np.random.default_rng(0), np.random.default_rng(0)
-    for _ in range(2):
-        assert_matches(fused(rng, A), AB + int(twin.integers(1000)))
-
-
-def test_self_is_read_anew_and_a_closed_over_value_is_constant_as_under_jit():
-    plain = Settings(weight=B)
-    method, closure = jao.fuse(plain.apply), jao.fuse(lambda x: plain.apply(x))
-    assert_matches([method(A), closure(A)], [AB, AB])
-    plain.weight = 2 * B
-    assert_matches([method(A), closure(A)], [2 * AB, AB])
-
-
-def test_compiling_again_frees_the_old_weights_and_is_warned_of():
-    settings = Settings(weight=jnp.asarray(B))
-    fused, first = jao.fuse(settings.apply), weakref.ref(settings.weight)
-    with pytest.warns(UserWarning, match=r"8 times, now because fn.__self__.weight") as caught:
-        for _ in range(9):
-            jax.eval_shape(lambda: fused(A))
-            settings.weight = settings.weight + 1
-    assert [each.filename for each in caught] == [__file__]
-    for _ in range(3):  # Freeing a trace releases the entries of JAX's caches, one after another.
-        gc.collect()
-    assert first() is None
-
-
-def test_state_that_cannot_be_carried_out_is_refused_and_left_as_it_was():
-    settings, state = Settings(last=None), {}
-    advice = ".* Pass the state as such an argument"
-    with pytest.raises(TypeError, match="array in a static Settings.last" + advice):
-        jao.fuse(lambda settings, x: setattr(settings, "last", [x @ x]))(settings, A)
-    with pytest.raises(TypeError, match=r"args\[0\]\['y'\], inside a Settings" + advice):
+def test_a_tracer_inside_an_object_that_is_no_pytree_is_refused():
+    state = {}
+    with pytest.raises(TypeError, match=r"args\[0\]\['y'\], inside a Settings" + ADVICE):
         jao.fuse(lambda state, x: state.update(y=Settings(y=x @ x)))(state, A)
-    assert settings.last is None and not state
+    assert not state
+
+
+def test_a_static_argument_may_keep_a_cache_and_scratch():
+    class Model(Settings):
+        @functools.cached_property
+        def factor(self):
+            return jnp.ones(()) * 2
+
+        @jao.fuse
+        def apply(self, x):
+            self.hidden = x @ B
+            return self.hidden + 1
+
+    model = Model(hidden=None)
+    assert_matches([model.apply(A), model.apply(A[:2])], [AB + 1, AB[:2] + 1])
+    assert_matches(jao.fuse(lambda model, x: x @ B * model.factor)(model, A), 2 * AB)
+
+
+def test_what_is_bound_to_fn_is_neither_flattened_nor_narrowed():
+    def function(x, table):
+        return x @ x * float(next(iter(table.values())) % 1000)
+
+    bound = functools.partial(function, table={"b": np.array(2**40 + 1), "a": 0})
+    assert_matches(jao.fuse(bound)(A), A @ A * 777)
 
 
 def test_a_pytree_that_is_rebuilt_in_another_form_is_refused():
@@ -242,26 +198,6 @@ def test_a_pytree_that_is_rebuilt_in_another_form_is_refused():
     )
     with pytest.raises(TypeError, match=r"changes args\[0\].items\[1\], but .* return the new"):
         jao.fuse(lambda box: box.items.append(A))(Box((A,)))
-
-
-def test_a_module_whose_arrays_are_needed_in_python_is_closed_over():
-    class Slicer(Layer):
-        def __call__(self, x):
-            return (x @ self.weight)[: int(self.total)]
-
-    layer = jax.tree_util.register_dataclass(Slicer)(B, total=np.int32(2))
-    fused = jao.fuse(layer)
-    assert_matches(fused(A), AB[:2])
-    layer.total = np.int32(3)
-    assert_matches(fused(A), AB[:3])
-
-
-def test_a_copy_of_a_fused_method_follows_its_own_module():
-    layer = Layer(B)
-    fused = jao.fuse(layer.__call__)
-    fused(A)
-    twin, twin_fused = copy.deepcopy((layer, fused))
-    assert_matches([twin_fused(A), twin.total, layer.total], [2 * AB, 2 * AB, AB])
 
 
 class HostArray:

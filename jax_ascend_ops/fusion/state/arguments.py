@@ -1,24 +1,20 @@
 """Splits the arguments of a fused function into the arrays that are traced, and the rest."""
 
-import functools
 import itertools
-import operator
-import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
-from jax.tree_util import Partial, PyTreeDef
+from jax.tree_util import PyTreeDef
 
 from jax_ascend_ops.core.inputs import as_array, is_array_like
 from jax_ascend_ops.core.types import PyTree
 from jax_ascend_ops.fusion.state.snapshot import Root
 from jax_ascend_ops.fusion.state.views import SCALAR_TYPES, is_tracked_by_jax
 
-# The function if it is a pytree and otherwise None, the positional arguments, and the keywords.
-Arguments: TypeAlias = tuple[Callable[..., PyTree] | None, tuple[object, ...], dict[str, object]]
-ARGUMENT_NAMES = ("fn", "args", "kwargs")
+Arguments: TypeAlias = tuple[tuple[object, ...], dict[str, object]]
+ARGUMENT_NAMES = ("args", "kwargs")
 
 _TRACED_AS_THEY_ARE = (
     jax.Array,
@@ -56,15 +52,6 @@ class StaticArguments(NamedTuple):
         """The objects that a copy shares with the original: static leaves, and static fields."""
         leaves = [(f"a static {type(key[0]).__name__}", key[0]) for key in self.leaves if key]
         return [*leaves, *_static_fields(self.structure)]
-
-
-def as_pytree(fn: Callable[..., PyTree]) -> Callable[..., PyTree] | None:
-    """`fn` as a pytree if it is a module, a method of one or a `partial`, and otherwise None."""
-    if type(fn) is functools.partial:
-        return Partial(operator.call, as_pytree(fn.func) or fn.func, *fn.args, **fn.keywords)
-    if isinstance(fn, types.MethodType):
-        return None if _is_leaf(fn.__self__) else Partial(fn.__func__, fn.__self__)
-    return None if _is_leaf(fn) else fn
 
 
 def split(arguments: Arguments) -> tuple[StaticArguments, list[object]]:

@@ -1,17 +1,21 @@
 """Carries what a traced function did to a copy of its arguments over to the caller's objects."""
 
+import copy
 import dataclasses
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jax_ascend_ops.core.inputs import is_traced
-from jax_ascend_ops.fusion.state.snapshot import Edit, Path, Snapshot
-from jax_ascend_ops.fusion.state.views import ATTRIBUTES
+from jax_ascend_ops.core.types import PyTree
+from jax_ascend_ops.fusion.state.arguments import ARGUMENT_NAMES, StaticArguments
+from jax_ascend_ops.fusion.state.snapshot import Edit, Path, Snapshot, holds_tracer
+from jax_ascend_ops.fusion.state.views import ATTRIBUTES, ITEMS, Parts
 
-HOW_TO_KEEP_STATE = (
+_HOW_TO_KEEP_STATE = (
     "fuse carries out changes only to the pytrees among its arguments, such as dicts, lists and "
     "Flax NNX modules. Pass the state as such an argument, as in "
     "fuse(lambda model, x: model(x))(model, x), or keep it in a jax.Ref, or return the new value"
@@ -60,7 +64,7 @@ class Changes:
         Args:
             static: The `id`s of the objects that the copy shares with the caller's arguments.
         """
-        edits = copies.edits()
+        edits = list(copies.edits())
         if not edits:
             return None
         targets, values = [], []
@@ -80,10 +84,10 @@ class Changes:
             elif is_traced(leaf):
                 arrays.append(leaf)
                 leaf = _Computed
-            elif id(leaf) not in static and Snapshot([]).has_new_tracer([leaf]):
+            elif id(leaf) not in static and holds_tracer(leaf):
                 raise TypeError(
                     f"fn stores a traced array in {targets[keys_to_leaf[0].idx].name}, inside a "
-                    f"{type(leaf).__name__}, which is not a pytree. {HOW_TO_KEEP_STATE}"
+                    f"{type(leaf).__name__}, which is not a pytree. {_HOW_TO_KEEP_STATE}"
                 )
             leaves.append(leaf)
         return cls(arrays, _Recipe(targets, structure, leaves))
@@ -95,7 +99,10 @@ class Changes:
         def value_of(leaf: object) -> object:
             if isinstance(leaf, Path):
                 return _follow(leaf, roots)
-            return next(arrays) if leaf is _Computed else leaf
+            if leaf is _Computed:
+                return next(arrays)
+            # The recipe serves every call, so its mutable constants must not be handed out.
+            return copy.copy(leaf) if isinstance(leaf, np.ndarray | set) else leaf
 
         # Every path is followed first, because an edit may move what another one leads to.
         targets = self.recipe.targets
@@ -118,9 +125,45 @@ class Changes:
             except Exception as error:
                 error.add_note(
                     f"fuse was carrying out fn's change to {target.name}. Inside a transformation, "
-                    "pass the module to that too, as in nnx.jit(lambda m, x: fuse(m)(x))(model, x)."
+                    "pass the module to that too, as in nnx.jit(fuse(call))(model, x)."
                 )
                 raise
+
+
+def call_on_copies(
+    fn: Callable[..., PyTree], static: StaticArguments, arrays: Sequence[jax.Array]
+) -> tuple[PyTree, Changes | None]:
+    """Calls `fn` on a copy of its pytrees, and returns its result and what it did to that copy.
+
+    Raises:
+        TypeError: If `fn` changes a static object, which a cached call would not do again. The
+            change is undone.
+    """
+    args, kwargs = arguments = static.restore(arrays)
+    shared = Snapshot(static.objects())
+    copies = Snapshot(zip(ARGUMENT_NAMES, arguments, strict=True), skip=shared)
+    try:
+        result = fn(*args, **kwargs)
+    except Exception as error:
+        if type(error).__name__ == "TraceContextError":  # Flax's, for a closed-over module.
+            error.add_note(f"{_HOW_TO_KEEP_STATE}.")
+        raise
+    for owner, edit in shared.edits():
+        if not _fills_a_cache(edit, shared.former_parts(owner, edit.view)):
+            name = shared.name_of(owner, edit)
+            shared.restore()
+            raise TypeError(f"fn changes {name}. {_HOW_TO_KEEP_STATE}")
+    return result, Changes.since(copies, shared)
+
+
+def _fills_a_cache(edit: Edit, former: Parts) -> bool:
+    """Whether the edit only sets attributes or items that held no value, as `cached_property` does.
+
+    A tracer that an earlier trace left there is no value either.
+    """
+    replaced = (former.get(key) for key in edit.assigned)
+    is_unset = all(value is None or holds_tracer(value) for value in replaced)
+    return edit.view in (ATTRIBUTES, ITEMS) and not edit.deleted and is_unset
 
 
 def _follow(path: Path, roots: Sequence[object]) -> object:

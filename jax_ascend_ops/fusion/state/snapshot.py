@@ -1,8 +1,6 @@
 """Records the objects that a function can reach, to find out later which of them have changed."""
 
 import collections
-import operator
-import types
 from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
@@ -70,8 +68,7 @@ class Snapshot:
             self._found[id(owner)] = owner, path
             for view in views_of(owner):
                 parts = dict(view.read(owner))
-                if not _is_constant(owner, view):
-                    self._records.append((owner, view, parts))
+                self._records.append((owner, view, parts))
                 queue += (
                     (value, Path(path.root, (*path.places, Place(view, key))))
                     for key, value in parts.items()
@@ -82,6 +79,9 @@ class Snapshot:
         """Whether the object with this `id` was found."""
         return identity in self._found
 
+    def objects(self) -> Iterator[object]:
+        return (value for value, _ in self._found.values())
+
     def path_to(self, value: object) -> Path:
         return self._found[id(value)][1]
 
@@ -91,26 +91,21 @@ class Snapshot:
         places = (*path.places, Place(edit.view, next(iter((*edit.assigned, *edit.deleted)))))
         return self.roots[path.root][0] + "".join(view.describe(key) for view, key in places)
 
-    def edits(self) -> list[tuple[object, Edit]]:
-        """Each object that has changed since, and how. Every cached call runs this."""
-        found = []
+    def former_parts(self, owner: object, view: View) -> Parts:
+        return next(old for each, seen, old in self._records if each is owner and seen is view)
+
+    def edits(self) -> Iterator[tuple[object, Edit]]:
+        """Each object that has changed since, and how."""
         for owner, view, old in self._records:
-            new = view.read(owner)
-            if [*old] != [*new] or not all(map(operator.is_, old.values(), new.values())):
-                edit = Edit.between(view, old, new)
-                if edit.deleted or edit.assigned:
-                    found.append((owner, edit))
-        return found
+            edit = Edit.between(view, old, view.read(owner))
+            if edit.deleted or edit.assigned:
+                yield owner, edit
 
     def restore(self) -> None:
         """Undoes the changes since, other than those inside sets and random generators."""
         for owner, view, old in self._records:
             edit = Edit.between(view, view.read(owner), old)
             edit._replace(view=RAW_ATTRIBUTES if view is ATTRIBUTES else view).apply(owner)
-
-    def has_new_tracer(self, values: Iterable[object]) -> bool:
-        """Whether these values hold a tracer that was not there at the time of the snapshot."""
-        return any(map(is_traced, _reachable(values, skip=self)))
 
 
 def _is_same(old: object, new: object) -> bool:
@@ -120,19 +115,6 @@ def _is_same(old: object, new: object) -> bool:
     return repr(old) == repr(new) if isinstance(old, float | complex) else old == new
 
 
-def _is_constant(owner: object, view: View) -> bool:
-    return isinstance(owner, types.MethodType) or (
-        isinstance(owner, tuple) and view is not ATTRIBUTES
-    )
-
-
-def _reachable(values: Iterable[object], skip: Container[int] = ()) -> Iterator[object]:
-    """The values and all that they refer to, other than Python's scalars."""
-    stack, seen = list(values), {}
-    while stack:
-        value = stack.pop()
-        if type(value) not in SCALAR_TYPES and id(value) not in seen and id(value) not in skip:
-            seen[id(value)] = value
-            yield value
-            for view in views_of(value):
-                stack += view.read(value).values()
+def holds_tracer(value: object) -> bool:
+    """Whether the value is a tracer, or refers to one."""
+    return any(map(is_traced, Snapshot([("", value)]).objects()))

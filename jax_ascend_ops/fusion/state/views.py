@@ -17,15 +17,9 @@ Parts: TypeAlias = dict[Any, Any]
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 # Objects of these packages change only in their caches, or in ways that no result depends on.
-_OPAQUE_PACKAGES = frozenset({"jax", "jaxlib", "logging", "threading"})
-
-
-class Opaque:
-    """A base for the classes whose instances have no parts worth watching, such as caches."""
-
-
+_OPAQUE_PACKAGES = frozenset({"jax", "jax_ascend_ops", "jaxlib", "logging", "threading"})
 # What a function closes over is constant, as under `jax.jit`.
-_OPAQUE_TYPES = (jax.Array, jax.Ref, np.generic, type, types.ModuleType, types.FunctionType, Opaque)
+_OPAQUE_TYPES = (jax.Array, jax.Ref, np.generic, type, types.ModuleType, types.FunctionType)
 
 
 class View:
@@ -121,7 +115,7 @@ class _GeneratorState(View):
 
 
 ATTRIBUTES, RAW_ATTRIBUTES = _Attributes(), _RawAttributes()
-_ITEMS, _ELEMENTS, _MEMBERS = _Items(), _Elements(), _Members()
+ITEMS, _ELEMENTS, _MEMBERS = _Items(), _Elements(), _Members()
 _GENERATOR_STATE = _GeneratorState()
 
 
@@ -140,7 +134,7 @@ def views_of(owner: object) -> list[View]:
         return []
     views: list[View] = []
     if isinstance(owner, dict | types.MappingProxyType):
-        views.append(_ITEMS)
+        views.append(ITEMS)
     elif isinstance(owner, list | tuple | collections.deque):
         views.append(_ELEMENTS)
     elif isinstance(owner, set):
