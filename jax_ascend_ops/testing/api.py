@@ -2,12 +2,10 @@
 
 import dataclasses
 import functools
-import inspect
 import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
-from types import MappingProxyType
 from typing import Any, TypeAlias, cast
 
 import jax
@@ -94,8 +92,8 @@ def compare(
 ) -> Report:
     """Runs `fn(*args, implementation=name, **kwargs)` for several names, and compares the results.
 
-    A plain function, which has no `implementation` argument, is run once and compared with the
-    function `against`: `compare(my_softmax, x, against=jax.nn.softmax)`.
+    A plain function, which has no `implementation` argument, is compared with the function
+    `against`: `compare(my_softmax, x, against=jax.nn.softmax)`.
 
     Each run gets its own copies of the arrays, so `fn` may donate them. NaN matches NaN. Shapes and
     dtypes must match exactly, except that a 64-bit NumPy result of `against` is first narrowed as
@@ -126,20 +124,20 @@ def compare(
             or if there is nothing to compare.
     """
     _check_function(fn)
-    tolerance_of, is_plain = _tolerance_by_dtype(tolerance), not _takes_implementation(fn)
+    tolerance_of = _tolerance_by_dtype(tolerance)
     if implementations is None:
-        as_it_is = is_plain and callable(against)
-        implementations = {_name_of(fn): fn} if as_it_is else compiled_implementations()
+        is_plain = callable(against) and not _takes_implementation(fn, args, kwargs)
+        implementations = {_name_of(fn): fn} if is_plain else compiled_implementations()
     runners = _runners(fn, implementations, args, kwargs)
     reference = _runner(fn, against, args, kwargs)
     try:
         expected = reference()
     except TypeError as error:
-        if is_plain and not callable(against):
-            raise TypeError(
-                f"{_name_of(fn)} takes no argument `implementation`, so against must be the "
-                f"function to compare it with; got against={against!r}"
-            ) from error
+        if not callable(against) and not _takes_implementation(fn, args, kwargs):
+            error.add_note(
+                f"If {_name_of(fn)} takes no argument `implementation`, against must be the "
+                f"function to compare it with; got against={against!r}."
+            )
         raise
     if not jax.tree.leaves(expected):
         raise ValueError(f"there is nothing to compare, as the expected result is {expected!r}")
@@ -260,16 +258,17 @@ def _name_of(fn: Callable[..., object]) -> str:
     return getattr(fn, "__name__", "fn")
 
 
-def _takes_implementation(fn: Callable[..., object]) -> bool:
-    """Whether `fn`, or the function that it wraps, can be given `implementation=`."""
+def _takes_implementation(
+    fn: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> bool:
+    """Whether `fn` accepts `implementation=`. With `**kwargs`, only a call can tell."""
+    code = getattr(fn, "__code__", None)
+    if code and "implementation" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+        return True
     try:
-        outer = inspect.signature(fn, follow_wrapped=False).parameters
-    except (TypeError, ValueError):  # Built-in functions, such as jit's, have none of their own.
-        outer = MappingProxyType({})
-    try:
-        inspect.signature(fn).bind_partial(implementation=None)
-    except (TypeError, ValueError):
-        return "implementation" in outer
+        _call_on_copies(fn, args, kwargs | {"implementation": "xla"})
+    except Exception as error:
+        return not isinstance(error, TypeError)
     return True
 
 
@@ -340,6 +339,8 @@ def _narrowed(expected: object, actual: object) -> object:
     """Narrows the 64-bit NumPy leaves of `expected` where JAX has narrowed those of `actual`."""
 
     def narrow(wide: object, result: object) -> object:
+        if type(wide) in (int, float) and isinstance(result, jax.Array):
+            wide = np.asarray(wide)
         if not (isinstance(wide, np.ndarray | np.generic) and isinstance(result, jax.Array)):
             return wide
         if (

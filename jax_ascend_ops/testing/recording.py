@@ -125,8 +125,12 @@ class _Encoder:
         if isinstance(value, np.ndarray | np.generic):
             kind = "numpy" if isinstance(value, np.ndarray) else "numpy scalar"
             return {"kind": kind, "entry": self.store(value, name)}
-        if _is_dtype(value):
-            return {"kind": "dtype", "value": np.dtype(value).name}
+        if isinstance(value, np.dtype):
+            return {"kind": "dtype", "value": value.name}
+        if isinstance(value, type(jnp.float32)):
+            return {"kind": "jax scalar type", "value": np.dtype(value).name}
+        if isinstance(value, type) and issubclass(value, np.generic):
+            return {"kind": "numpy scalar type", "value": np.dtype(value).name}
         raise TypeError(
             f"{name} must be a JAX or NumPy array, a number, a string or a dtype to be recorded; "
             f"got {type(value).__name__}. Bind it to fn with functools.partial"
@@ -157,6 +161,10 @@ class _Decoder:
                 return complex(*node["value"])
             case "dtype":
                 return jnp.dtype(node["value"])
+            case "jax scalar type":
+                return getattr(jnp, jnp.dtype(node["value"]).name)
+            case "numpy scalar type":
+                return jnp.dtype(node["value"]).type
             case "key":
                 bits = jnp.asarray(self._arrays[node["entry"]])
                 return jax.random.wrap_key_data(bits, impl=node["generator"])
@@ -202,11 +210,6 @@ def _named_tuple_type(node: _Node) -> Any:
 
 def _is_named_tuple(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields")
-
-
-def _is_dtype(value: object) -> bool:
-    is_scalar_type = isinstance(value, type) and issubclass(value, np.generic)
-    return is_scalar_type or isinstance(value, np.dtype | type(jnp.float32))
 
 
 def _is_custom_pytree(value: object) -> bool:

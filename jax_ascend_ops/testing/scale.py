@@ -1,9 +1,9 @@
 """Estimates how large the terms were from which each element of a result was computed.
 
 Rounding errors are in proportion to those terms. So an element that is small because its terms
-cancelled needs the tolerance of its neighbours, whereas a logit beside a mask, a row of small
-numbers or a small probability must not get it. Only the expected values are at hand to tell these
-apart. docs/testing.md states the rule, and the cases that it cannot tell apart.
+cancelled needs the tolerance of its neighbours, whereas a logit beside a mask or a small
+probability must not get it. Only the expected values are at hand to tell these apart.
+docs/testing.md states the rule, and the cases that it cannot tell apart.
 """
 
 import numpy as np
@@ -17,11 +17,11 @@ _MASK_SPREAD = 1.125  # Repeated outliers within this ratio of each other are ma
 # Values under this fraction of the largest may be what float32 leaves of an exact zero, as in an
 # identity matrix. Masked logits look the same, except that a mask is above the ordinary size.
 _NOISE, _ORDINARY_SIZE = 1e-5, 100
-# A margin shrinks, within its bounds, so as to allow at most these errors relative to the largest
-# magnitude of a line, and to an element or a median.
-_MAX_ERROR_OF_LINE, _MAX_ERROR_OF_ELEMENT = 1e-3, 0.4
-_MIN_LINE_MARGIN, _MAX_MARGIN = 8, 100
-_MIN_COLUMN_LENGTH = 16
+_LEAST_MASK = 1000  # Zeros beside nothing but negative values of this size are an additive mask.
+# The margin shrinks, within its bounds, so as to allow at most this error relative to an element or
+# a median.
+_MAX_ERROR_OF_ELEMENT, _MAX_MARGIN = 0.4, 100
+_RARE = 1 / 64  # A sign that fewer of a line's values have does not set its scale.
 _MAX_ERROR_OF_TOTAL = 2**-6  # Probabilities that were rounded to bfloat16 sum to 1 within this.
 _LEAST_PROBABILITY = 1e-30  # Fast exponentials stop a little short of underflowing.
 
@@ -44,6 +44,8 @@ def local_scale(expected: np.ndarray, fraction: float) -> np.ndarray:
         if _are_probabilities(values):  # Nothing cancels in these, so each is its own measure.
             own = _element_margin(fraction) * np.maximum(values, _LEAST_PROBABILITY)
             return np.minimum(own, values.max()).reshape(expected.shape)
+        if np.all((values == 0) | (values <= -_LEAST_MASK)):
+            return np.abs(values).reshape(expected.shape)
         scale, remaining = np.zeros_like(values), np.ones(values.shape, bool)
         # Each round takes the values below the lowest gap, and leaves their outliers to the next.
         while values.any():
@@ -52,7 +54,7 @@ def local_scale(expected: np.ndarray, fraction: float) -> np.ndarray:
             group = np.where(is_outlier, 0, values)
             signal = np.where(np.abs(group) > noise, group, 0)
             typical = _element_margin(fraction) * _typical_nearby(signal)
-            np.minimum(_largest_nearby(group, fraction), typical, out=scale, where=remaining)
+            np.minimum(np.abs(group).max(), typical, out=scale, where=remaining)
             values, remaining = np.where(is_outlier, values, 0), is_outlier
     return scale.reshape(expected.shape)
 
@@ -81,29 +83,6 @@ def _bounds_of_lowest_group(values: np.ndarray) -> tuple[float, float]:
     return noise, largest
 
 
-def _largest_nearby(values: np.ndarray, fraction: float) -> np.ndarray:
-    """The least, over the lines through each element, of a line's largest magnitude with a margin.
-
-    The margin allows for a whole line that is small because a factor common to it cancelled. A
-    line is measured against the lines that cross it, since those may differ in size.
-    """
-    magnitudes, is_signed = np.abs(values), _has_both_signs(values)
-    bound = np.full_like(magnitudes, magnitudes.max())
-    level = bound.copy()
-    margin = np.clip(_MAX_ERROR_OF_LINE / fraction, _MIN_LINE_MARGIN, _MAX_MARGIN)
-    for axis in range(values.ndim):
-        count = np.count_nonzero(values, axis, keepdims=True)
-        is_telling = count >= (1 if axis == values.ndim - 1 else _MIN_COLUMN_LENGTH)
-        if is_signed:  # A negative line may be the tail of a GELU, in which 1 + erf(x) cancels.
-            is_telling &= values.max(axis, keepdims=True) > 0
-        relative = np.where(level > 0, magnitudes / level, 0).max(axis, keepdims=True)
-        level = np.where(is_telling, np.maximum(level * relative, magnitudes), level)
-        # The fewer its elements, the likelier it is that they all cancelled.
-        largest = np.maximum(margin, _CHANCE ** (-1 / count)) * level
-        np.minimum(bound, largest.astype(bound.dtype), out=bound, where=is_telling)
-    return bound
-
-
 def _typical_nearby(values: np.ndarray) -> np.ndarray:
     """The greatest of each element's magnitude and the medians of the lines through it."""
     typical = np.abs(values)
@@ -116,7 +95,8 @@ def _typical_nearby(values: np.ndarray) -> np.ndarray:
             (positive, length - 1 - (positive - 1) // 2),
         ):
             median = np.take_along_axis(ordered, middle.clip(0, length - 1), axis)
-            np.maximum(typical, np.where(count > 0, np.abs(median), 0), out=typical)
+            is_common = count > _RARE * (negative + positive)
+            np.maximum(typical, np.where(is_common, np.abs(median), 0), out=typical)
     return typical
 
 

@@ -100,8 +100,9 @@ def test_a_number_is_a_tolerance_that_masks_do_not_widen(tolerance):
         jax.vmap(lambda x: -x),
         functools.partial(jnp.multiply, -1),
         jao.fuse(lambda x: -x),
+        lambda *args, **kwargs: np.negative(*args, **kwargs),
     ],
-    ids=["function", "ufunc", "jit", "vmap", "partial", "fuse"],
+    ids=["function", "ufunc", "jit", "vmap", "partial", "fuse", "kwargs"],
 )
 def test_a_plain_function_against_a_plain_reference(fn):
     testing.assert_agree(fn, TABLE, against=np.negative)
@@ -124,6 +125,7 @@ def test_a_numpy_reference_is_narrowed_only_as_jax_would_narrow_it():
         return testing.compare(lambda: actual, against=lambda: expected).ok
 
     assert agrees([jnp.float32(1 / 3), jnp.arange(3)], [np.float64(1 / 3), np.arange(3)])
+    assert agrees(jnp.float32(1 / 3), 1 / 3)
     assert not agrees(jnp.bfloat16(1), np.float64(1))
     assert not agrees(jnp.int32(5), np.int64(2**32 + 5))
 

@@ -88,6 +88,7 @@ def test_other_arguments_come_back_as_they_were(path):
     assert (actual, type(actual[1])) == (args, Pair)
     assert [type(x) for x in jax.tree.leaves(actual)] == [type(x) for x in jax.tree.leaves(args)]
     assert kwargs == {"dtype": jnp.bfloat16, "path": np.int8, "fn": "sum"}
+    assert kwargs["dtype"] is jnp.bfloat16 and kwargs["path"] is np.int8
     (unknown,), _ = round_trip(path, collections.namedtuple("Local", "a b")(1, 2))
     assert (unknown.a, unknown.b) == (1, 2)
 
@@ -170,3 +171,12 @@ def test_an_unusable_file_gets_a_clear_error(path, damage, message):
     damage(path)
     with pytest.raises(ValueError, match=message):
         testing.replay(path, np.negative)
+
+
+def test_a_stored_recording_of_version_1_replays():
+    def fn(x, options, dtype):
+        assert (x.dtype, x.tolist(), dtype) == (jnp.bfloat16, [1, -2, 3], jnp.float16)
+        assert options == {"factor": 2, "terms": (0.5, None)}
+        return {"y": np.float16([2.5, -3.5, 6.5])}
+
+    assert testing.replay(ROOT / "tests/data/recording_v1.npz", fn, tolerance=0)

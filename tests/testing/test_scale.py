@@ -76,12 +76,32 @@ def test_small_probabilities_must_not_be_zeroed(dtype, threshold):
 
 @each_dtype
 def test_large_rows_do_not_hide_a_wrong_small_one(dtype):
-    span = 1e3 if dtype == np.float16 else 1e6
-    expected = normal(64, 64) * np.geomspace(1 / span, span, 64)[:, None]
+    expected = normal(64, 64) * np.where(np.arange(64) % 4, 1, 1e4)[:, None]
     actual = expected.copy()
-    actual[0] *= 1.1
+    actual[1] *= -1
     assert not report(actual, expected, dtype)
     assert not report(actual.T, expected.T, dtype)
+
+
+@each_dtype
+def test_the_zeros_of_an_additive_mask_must_stay_zeros(dtype):
+    expected = np.where(KEPT["unpadded"], 0, -1e4)
+    assert not report(np.where(KEPT["unpadded"], -0.01, expected), expected, dtype)
+
+
+def test_the_small_entries_of_a_cross_entropy_gradient_must_not_be_zeroed():
+    gradient = softmax(3 * normal(8, 4096)) - np.eye(8, 4096)
+    assert not report(np.where(abs(gradient) < 2e-3, 0, gradient), gradient, jnp.bfloat16)
+
+
+@each_dtype
+def test_an_attention_gradient_passes_though_whole_rows_cancel(dtype):
+    def query_gradient(q, k, v, cotangent):
+        p = softmax(np.where(np.tri(len(q)), q @ k.T, -1e9).astype(q.dtype))
+        return p * (cotangent @ v.T - (cotangent * (p @ v)).sum(-1, keepdims=True)) @ k
+
+    operands = normal(4, 128, 64, dtype=np.float32)
+    assert report(query_gradient(*np.float32(operands)), query_gradient(*operands), dtype)
 
 
 def products(a, b, rounded_to):
