@@ -311,8 +311,12 @@ def _sparse_grad(
         weights: jax.Array | None,
     ) -> tuple[jax.Array, jax.Array]:
         bags = operator.make_bags(indices, offsets, weights, options, request)
-        cotangent = cotangent.astype(table.dtype).reshape(bags.num_bags, table.shape[1])
-        return operator.sparse_gradient(cotangent, table, bags, options, request)
+        # A cotangent may be outside float16's range although its share for a row is not.
+        needs_range = table.dtype == jnp.float16 and cotangent.dtype != table.dtype
+        cotangent = cotangent.astype(jnp.float32 if needs_range else table.dtype)
+        cotangent = cotangent.reshape(bags.num_bags, table.shape[1])
+        rows, values = operator.sparse_gradient(cotangent, table, bags, options, request)
+        return rows, values.astype(table.dtype)
 
     specs = PartitionSpec(), PartitionSpec(None, meshes.spec_of(table)[1])
     return meshes.with_auto_axes(gradient, specs, cotangent, table, indices, offsets, weights)

@@ -87,6 +87,8 @@ def check_renorm(
     value = inputs.concrete_values(max_norm)
     if value is not None and not value >= 0:
         raise ValueError(f"max_norm must be 0 or more; got {value}")
+    if isinstance(max_norm, np.ndarray) and max_norm.dtype.kind in "iu":
+        max_norm = max_norm.astype(np.float64)  # JAX would wrap a 64-bit integer to 32 bits.
     if not isinstance(norm_type, numbers.Real) or not float(norm_type) > 0:
         raise ValueError(f"norm_type must be a positive number or inf; got {norm_type!r}")
     _check_index_values(indices, table.shape[0], inputs.as_flag("skip_negative", skip_negative))

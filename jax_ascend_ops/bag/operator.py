@@ -22,7 +22,7 @@ from jax_ascend_ops.core import floats, meshes
 from jax_ascend_ops.core.dispatch import compute
 from jax_ascend_ops.core.implementations import REFERENCE, XLA
 from jax_ascend_ops.core.indexing import int32, iota, saturate_to_int32
-from jax_ascend_ops.core.inputs import is_static
+from jax_ascend_ops.core.inputs import is_static, keeping_64_bits
 from jax_ascend_ops.core.operator import Operator, Request, TuningKey
 from jax_ascend_ops.core.types import ArrayType, Extent, PyTree
 
@@ -217,15 +217,15 @@ def sparse_gradient(
     argmax = None
     if options.mode == "max":
         _, argmax = _forward(lax.stop_gradient(table), bags, options, request, find_argmax=True)
-    residuals = table, _with_usable_weights(bags, table), argmax
+    residuals = table, _with_usable_weights(bags, cotangent), argmax
     return _table_gradient(SPARSE_GRADIENT, request, cotangent, residuals, options)
 
 
-def _with_usable_weights(bags: Bags, table: jax.Array) -> Bags:
-    """Implementations take weights in the table's dtype, or in the dtype of its sums."""
-    if bags.weights is None or bags.weights.dtype == table.dtype:
+def _with_usable_weights(bags: Bags, rows: jax.Array) -> Bags:
+    """Implementations take weights in the dtype of the rows that they scale, or of their sums."""
+    if bags.weights is None or bags.weights.dtype == rows.dtype:
         return bags
-    return bags._replace(weights=bags.weights.astype(floats.accumulator_dtype(table.dtype)))
+    return bags._replace(weights=bags.weights.astype(floats.accumulator_dtype(rows.dtype)))
 
 
 def _common_attributes(options: Options) -> CommonAttributes:
@@ -254,7 +254,8 @@ def _forward(
 def _forward_and_residuals(
     table: jax.Array, bags: Bags, options: Options, request: Request, find_argmax: bool
 ) -> tuple[Pooled, _Residuals]:
-    y, argmax = _forward(table, bags, options, request, find_argmax=options.mode == "max")
+    with keeping_64_bits(table):
+        y, argmax = _forward(table, bags, options, request, find_argmax=options.mode == "max")
     return (y, argmax if find_argmax else None), (table, bags, argmax)
 
 
@@ -278,19 +279,20 @@ def _backward(
         return request if request.implementation is XLA else request.for_step(operator)
 
     (table, bags, _), (cotangent, _) = residuals, cotangents
-    d_table = _table_gradient(
-        DENSE_GRADIENT, request_for(DENSE_GRADIENT), cotangent, residuals, options
-    )
-    d_weights = None
-    if bags.weights is not None:
-        d_weights = compute(
-            WEIGHTS_GRADIENT,
-            request_for(WEIGHTS_GRADIENT),
-            table,
-            bags._replace(weights=None),
-            cotangent.astype(bags.weights.dtype),
-            padding_idx=options.padding_idx,
+    with keeping_64_bits(table):
+        d_table = _table_gradient(
+            DENSE_GRADIENT, request_for(DENSE_GRADIENT), cotangent, residuals, options
         )
+        d_weights = None
+        if bags.weights is not None:
+            d_weights = compute(
+                WEIGHTS_GRADIENT,
+                request_for(WEIGHTS_GRADIENT),
+                table,
+                bags._replace(weights=None),
+                cotangent.astype(bags.weights.dtype),
+                padding_idx=options.padding_idx,
+            )
     return d_table, Bags._make((None, None, d_weights))  # The integers have no gradient.
 
 

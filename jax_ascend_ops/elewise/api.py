@@ -12,10 +12,10 @@ from jax_ascend_ops.core.casts import is_float, widen
 from jax_ascend_ops.core.floats import accumulator_dtype, round_to_float16
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.infer_shapes import with_shape_rule
-from jax_ascend_ops.core.inputs import FLOAT_DTYPES, as_flag, device_dtype
+from jax_ascend_ops.core.inputs import FLOAT_DTYPES, as_array, as_flag, device_dtype
 from jax_ascend_ops.core.operator import Operator
 from jax_ascend_ops.core.types import Array, ArrayLike
-from jax_ascend_ops.elewise import checks, narrowing
+from jax_ascend_ops.elewise import checks, narrowing, numbers
 from jax_ascend_ops.elewise import operator as operators
 from jax_ascend_ops.elewise.checks import CAST_DTYPES, INT8, INT64, NUMBER_DTYPES
 from jax_ascend_ops.elewise.numbers import Role
@@ -71,6 +71,8 @@ def muls(
     """
     x = checks.as_operand("x", x, FLOAT_DTYPES)
     dtype = device_dtype(x)
+    if parts := _parts_of_factor(var_attr, beside=x):
+        return _times(muls(x, parts[0], implementation=implementation), parts[1], implementation)
     factor = checks.as_scalar("var_attr", var_attr, accumulator_dtype(dtype))
     return apply(operators.MULS, implementation, x, factor, dtype=dtype)
 
@@ -187,6 +189,10 @@ def mul(
     Returns:
         An array of the broadcast shape and the operands' dtype.
     """
+    for array, number in ((x, y), (y, x)):
+        if parts := _parts_of_factor(number, beside=array):
+            product = mul(array, parts[0], implementation=implementation)
+            return _times(product, parts[1], implementation)
     return _arithmetic(operators.MUL, np.multiply, "factor", x, y, implementation)
 
 
@@ -207,6 +213,11 @@ def realdiv(
     Returns:
         An array of the broadcast shape and the operands' dtype.
     """
+    if parts := _parts_of_factor(x, beside=y):
+        return _times(realdiv(parts[0], y, implementation=implementation), parts[1], implementation)
+    if parts := _parts_of_factor(y, beside=x):
+        quotient = realdiv(x, parts[0], implementation=implementation)
+        return _times(quotient, [1 / power for power in parts[1]], implementation)
     x, y, dtype = checks.as_operand_pair(x, y, FLOAT_DTYPES, ("factor", "factor"))
     return apply(operators.REALDIV, implementation, x, y, dtype=dtype)
 
@@ -259,7 +270,7 @@ def equal(
     Returns:
         An int8 array of 0 and 1, of the broadcast shape.
     """
-    return _comparison(operators.EQUAL, ("target", "target"), x, y, implementation)
+    return _comparison(operators.EQUAL, ("lower", "upper"), x, y, implementation)
 
 
 @with_shape_rule(checks.infer_unary)
@@ -499,6 +510,24 @@ def _arithmetic(
     return apply(operator, implementation, x, y, dtype=dtype)
 
 
+def _parts_of_factor(number: object, beside: ArrayLike) -> tuple[float, list[float]] | None:
+    """`numbers.split_factor`, if the number multiplies or divides an array in float32."""
+    parts = numbers.split_factor(number)
+    if parts is None or numbers.is_python_number(beside):
+        return None
+    dtype = device_dtype(as_array("x", beside))
+    return parts if is_float(dtype) and dtype.itemsize <= 4 else None
+
+
+def _times(
+    x: jax.Array, factors: list[float], implementation: ImplementationName | None
+) -> jax.Array:
+    for factor in factors:
+        # XLA would multiply the constants together first.
+        x = muls(lax.optimization_barrier(x), factor, implementation=implementation)
+    return x
+
+
 def _comparison(
     operator: Operator,
     roles: tuple[Role, Role],
@@ -506,8 +535,16 @@ def _comparison(
     y: ArrayLike,
     implementation: ImplementationName | None,
 ) -> jax.Array:
-    x, y, _ = checks.as_operand_pair(*narrowing.without_false_ties(x, y), NUMBER_DTYPES, roles)
-    return apply(operator, implementation, x, y, dtype=INT8)
+    if type(x) is bool and type(y) is bool:
+        x = int(x)
+    x, y = narrowing.without_false_ties(x, y)
+    first, second, dtype = checks.as_operand_pair(x, y, NUMBER_DTYPES, roles)
+    flags = apply(operator, implementation, first, second, dtype=INT8)
+    if operator is operators.EQUAL and is_float(dtype):
+        # A number outside the dtype's range was replaced with its neighbour, but equals nothing.
+        for number in filter(numbers.is_python_number, (x, y)):
+            flags = numbers.unless_lost(flags, as_array("a number", number), dtype)
+    return flags
 
 
 def _logical(

@@ -5,6 +5,7 @@ or zero, although the result may well be in range.
 """
 
 import functools
+import math
 from typing import Literal, TypeAlias
 
 import jax
@@ -17,8 +18,8 @@ from jax_ascend_ops.core.inputs import as_array, concrete_values
 from jax_ascend_ops.core.types import Array
 
 # What a number is used as. A comparison's bound is "lower" in `number < x` and "upper" in
-# `x < number`; a "target" is tested for equality.
-Role = Literal["term", "factor", "lower", "upper", "target"]
+# `x < number`.
+Role = Literal["term", "factor", "lower", "upper"]
 _Flag: TypeAlias = bool | jax.Array
 
 
@@ -66,6 +67,42 @@ def to_float(name: str, number: Array, dtype: np.dtype, role: Role) -> Array:
         return number.astype(dtype)
 
 
+def split_factor(value: object) -> tuple[float, list[float]] | None:
+    """A known float outside float32's normal range, as a product of factors that are inside it.
+
+    Returns:
+        The factor that holds its digits, and powers of two; or None for any other value. All are on
+        the same side of 1, so no step overflows or underflows unless the whole product does.
+    """
+    if not isinstance(value, float) or 2.0**-126 <= abs(value) < 2.0**127:
+        return None
+    if value == 0 or not math.isfinite(value):
+        return None
+    mantissa, exponent = math.frexp(value)
+    # Past 2^±300, every product with a float32 overflows or underflows.
+    sign, rest = (1 if exponent > 0 else -1), min(abs(exponent), 300) - 100
+    powers = [2.0 ** (sign * each) for each in (min(rest, 100), rest - 100) if each > 0]
+    return math.ldexp(mantissa, sign * 100), powers
+
+
+def unless_lost(flags: jax.Array, number: Array, dtype: np.dtype) -> jax.Array:
+    """`flags`, or zeros if rounding to the float `dtype` makes `number` infinite or 0."""
+    if isinstance(number, np.ndarray):
+        return jnp.zeros_like(flags) if any(_leaves_range(number.item(), dtype)) else flags
+    return _unless_traced_number_is_lost(flags, number, dtype)
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _unless_traced_number_is_lost(
+    flags: jax.Array, number: jax.Array, dtype: np.dtype
+) -> jax.Array:
+    number = number if is_float(number.dtype) else number.astype(jnp.float32)
+    if jnp.finfo(number.dtype).maxexp <= jnp.finfo(dtype).maxexp:
+        return flags
+    overflows, underflows = _leaves_range(number, dtype)
+    return jnp.where(overflows | underflows, 0, flags)
+
+
 def _to_integer(name: str, number: Array, dtype: np.dtype) -> Array:
     if is_float(number.dtype):
         raise TypeError(f"{name} must be an integer, to go with {dtype}; got a float")
@@ -106,8 +143,6 @@ def _to_traced_bound(number: jax.Array, dtype: np.dtype, role: Role) -> jax.Arra
 
 def _neighbour(dtype: np.dtype, role: Role, is_huge: bool, is_positive: bool) -> np.ndarray:
     """The bound for a number that is too large for `dtype`, or else too close to 0."""
-    if role == "target":
-        return np.asarray(np.nan, dtype)  # Nothing equals it.
     limits = jnp.finfo(dtype)
     nearer_zero, farther = (limits.max, np.inf) if is_huge else (0, limits.smallest_subnormal)
     # An upper bound is rounded up, and a lower one down.

@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec
 from jax_ascend_ops.core import floats, meshes
 from jax_ascend_ops.core.dispatch import compute
 from jax_ascend_ops.core.implementations import REFERENCE, ImplementationName
+from jax_ascend_ops.core.inputs import keeping_64_bits
 from jax_ascend_ops.core.operator import Backend, Operator, Request, TuningKey
 from jax_ascend_ops.core.tangents import tangent_of
 from jax_ascend_ops.core.types import Array, ArrayType, PyTree
@@ -174,12 +175,13 @@ def _jvp(
     operands: Sequence[jax.Array],
     tangents: Sequence[jax.Array | SymbolicZero],
 ) -> tuple[PyTree, PyTree]:
-    y = _compute_with_jvp(operator, request, attributes, *operands)
-    if operator in (SIN, COS):
-        # Each is the other's derivative, so the gradient runs on the same fast implementation.
-        (x,), (dx,) = operands, tangents
-        if operator is SIN:
-            return y, _compute_with_jvp(COS, request, attributes, x) * dx
-        return y, -_compute_with_jvp(SIN, request, attributes, x) * dx
-    plain = functools.partial(operator.reference, **dict(attributes))
-    return y, tangent_of(plain, operands, tangents)
+    with keeping_64_bits((operands, operator.result_types(*operands, **dict(attributes)))):
+        y = _compute_with_jvp(operator, request, attributes, *operands)
+        if operator in (SIN, COS):
+            # Each is the other's derivative, so the gradient runs on the same fast implementation.
+            (x,), (dx,) = operands, tangents
+            if operator is SIN:
+                return y, _compute_with_jvp(COS, request, attributes, x) * dx
+            return y, -_compute_with_jvp(SIN, request, attributes, x) * dx
+        plain = functools.partial(operator.reference, **dict(attributes))
+        return y, tangent_of(plain, operands, tangents)

@@ -65,12 +65,15 @@ class Case:
     ) -> tuple[jax.Array, ...]:
         """The gradients of the first result, for a fixed cotangent whose elements vary."""
 
-        def loss(*arrays: jax.Array) -> jax.Array:
-            y = jax.tree.leaves(self.function(*arrays, implementation=implementation))[0]
-            cotangent = (np.arange(y.size) * 7 % 11 - 5).reshape(y.shape) / 4
-            return (y * cotangent.astype(y.dtype)).sum()
+        def first_result(*varied: jax.Array) -> jax.Array:
+            by_position = dict(zip(self.differentiable, varied, strict=True))
+            operands = (by_position.get(i, x) for i, x in enumerate(arrays))
+            return jax.tree.leaves(self.function(*operands, implementation=implementation))[0]
 
-        return jax.grad(loss, self.differentiable)(*arrays)
+        y, pull_back = jax.vjp(first_result, *(arrays[i] for i in self.differentiable))
+        cotangent = (np.arange(y.size) * 7 % 11 - 5).reshape(y.shape) / 4
+        # Adding it to zeros like y gives it y's sharding, and the axes that y varies over.
+        return pull_back(jnp.zeros_like(y) + cotangent.astype(y.dtype))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -132,7 +132,7 @@ def _format_of_cache(mode: Mode, element_format: object, dtype: np.dtype) -> obj
 
 def _check_x_scale(x_scale: Any) -> float:
     try:
-        is_real = not isinstance(x_scale, str | bytes | bool | np.bool_ | np.complexfloating)
+        is_real = not isinstance(x_scale, np.complexfloating)
         scalar = float(x_scale) if is_real and np.shape(x_scale) == () else None
     except OverflowError:
         scalar = math.inf

@@ -38,8 +38,7 @@ def with_a_padding_row(table, indices, padding_idx=None):
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-@pytest.mark.parametrize("mode", ["mean", *each_thorough("sum", "max")])
-@sample_product(1, is_ragged=[False, True], padding_idx=[None, 0])
+@sample_product(1, mode=MODES, is_ragged=[False, True], padding_idx=[None, 0])
 def test_negative_indices_as_padding(implementation, mode, is_ragged, padding_idx):
     indices, offsets = (PADDED.ravel(), np.int32([0, 4, 8, 11])) if is_ragged else (PADDED, None)
     options = {"mode": mode, "padding_idx": padding_idx, "skip_negative": True}
@@ -158,3 +157,18 @@ def test_checkify_accepts_the_max_indices_of_an_empty_bag(indices, offsets, impl
     error, got = jax.jit(checkify.checkify(max_indices, checkify.all_checks))(*arrays)
     assert error.get() is None
     assert got.tolist() == [[1, 0], [-1, -1]]
+
+
+def test_a_cotangent_outside_float16_keeps_its_value():
+    table, cotangent = np.ones((2, 1), np.float16), np.float32([[1e5]])
+    _, means = jao.embedding_bag_sparse_grad(cotangent, table, [[0, 1]])
+    _, weighted = jao.embedding_bag_sparse_grad(
+        cotangent, table, [[0]], mode="sum", per_sample_weights=np.float16([[2**-10]])
+    )
+    assert_matches([means, weighted], [np.float16([[5e4]] * 2), np.float16([[1e5 / 1024]])])
+
+
+@pytest.mark.parametrize("max_norm", [2**31, 2**32 + 1, 2**63 - 1])
+def test_a_large_integer_max_norm_changes_nothing(max_norm):
+    table = np.float32([[2, 3]])
+    assert_matches(jao.embedding_renorm(table, [0], max_norm), table)

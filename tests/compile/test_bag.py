@@ -63,6 +63,16 @@ def test_bag(target, mode, width, dtype):
         assert_in_flight(program, tiling.rows_in_flight * row, min(64 * row, 24 * 1024))
 
 
+def test_float32_weights_on_a_16_bit_table_with_negative_padding(target):
+    def weighted(table, indices, weights, implementation):
+        options = {"mode": "sum", "skip_negative": True, "implementation": implementation}
+        return jao.embedding_bag(table, indices, per_sample_weights=weights, **options)
+
+    table, bags = spec((500_001, 128), jnp.bfloat16), (64, 64, 32)
+    program, _ = compile_kernel(target, weighted, table, spec(bags, jnp.int32), spec(bags))
+    assert program.temporary_bytes < 4 * MB
+
+
 @pytest.mark.parametrize(
     ("mode", "width", "dtype"),
     [("sum", 128, jnp.float32), ("max", 512, jnp.bfloat16), ("mean", 16, jnp.float16)],

@@ -19,6 +19,7 @@ from tests.support import spec
         ((2048, 2**15), jnp.int16),
         ((1001, 999), jnp.uint16),
         ((2**26 + 1,), jnp.uint32),
+        ((8192, 8192), jnp.float8_e4m3fn),
         ((4099, 384), jnp.bool_),
         ((), jnp.int32),
     ],

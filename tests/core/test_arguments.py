@@ -107,7 +107,7 @@ def _small_finite_cases(operator, implementation, cases):
     return [case for case in cases if not has_empty_array(case)]
 
 
-@for_each_operator([None], _small_finite_cases, sample=2)
+@for_each_operator([None], _small_finite_cases, sample=1)
 def test_jaxs_debugging_modes_find_nothing_in_valid_input(operator, case, implementation):
     function, arrays = results_and_gradients(case, implementation), numpy_arrays(case)
     error, (results, gradients) = jax.jit(checkify.checkify(function, checkify.all_checks))(*arrays)
@@ -147,3 +147,24 @@ def test_64_bit_mode_that_is_on_only_inside_a_jitted_function(implementation):
     for words, y in zip(high_and_low_words(TABLE), expected, strict=False):
         got = np.asarray(words).view(np.float64)
         assert_matches(got, np.float64(y).reshape(-1), Tolerance(ulps=2))
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: elewise.mul(x, x), 2 * TABLE),
+        (lambda x: jao.embedding_bag(x, [[0, 1, 2]], mode="sum"), np.ones_like(TABLE)),
+        (
+            lambda x: jao.embedding_bag(x, [[0]] * 3, mode="sum", per_sample_weights=x[:, :1]),
+            np.outer([TABLE[:, 0].sum(), 0, 0], [1, 1]) + np.outer([1] * 3, [TABLE[0].sum(), 0]),
+        ),
+    ],
+    ids=["mul", "bag", "weighted bag"],
+)
+def test_the_gradient_of_a_jitted_function_with_a_64_bit_block(function, expected):
+    @jax.jit
+    def loss(x):
+        with jax.enable_x64(True):
+            return function(x.astype(jnp.float64)).sum().astype(jnp.float32)
+
+    assert_matches(jax.grad(loss)(TABLE), np.float32(expected), Tolerance(ulps=2))

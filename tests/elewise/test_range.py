@@ -88,12 +88,32 @@ def test_comparisons_with_such_a_number(name, dtype, sizes, is_traced):
         assert_matches(function(number, x), np.int8(expected(number, np.float64(x))))
 
 
-def test_a_number_outside_float32_is_refused_unless_every_result_is_right():
+@pytest.mark.parametrize("is_jitted", [False, True])
+@pytest.mark.parametrize("number", [1e-40, -1e50, thorough(1e-70), thorough(1e300)])
+def test_a_factor_outside_float32_keeps_its_value(number, is_jitted):
+    def results(x):
+        products = elewise.mul(x, number), elewise.mul(number, x), elewise.muls(x, number)
+        return *products, elewise.realdiv(x, number), elewise.realdiv(number, x)
+
+    x = np.float32([0, 3e-38, -1e-30, 1e-3, 1e30, -3e38, np.inf])
+    with np.errstate(all="ignore"):
+        wide = np.float64(x)
+        expected = np.float32([*[wide * number] * 3, wide / number, number / wide])
+    got = np.array((jax.jit(results) if is_jitted else results)(x))
+    assert_matches(got, expected, Tolerance(ulps=1, absolute=2.0**-126))
+
+
+@pytest.mark.parametrize("number", [70000.0, 1e-9, jax.numpy.asarray(70000.0)], ids=str)
+def test_debug_nans_accepts_a_number_that_equals_nothing(number):
+    with jax.debug_nans(True), jax.disable_jit():
+        assert not elewise.equal(np.float16([0, 1, 65504, np.inf]), number).any()
+
+
+def test_other_numbers_outside_float32_are_refused_unless_every_result_is_right():
     x = np.float32([2.0**-100])
-    for function in (elewise.mul, elewise.realdiv, elewise.muls, elewise.quant):
-        for number in (2.0**200, 2.0**-200):
-            with pytest.raises(ValueError, match="is outside the range of float32"):
-                function(x, number)
+    for number in (2.0**200, 2.0**-200):
+        with pytest.raises(ValueError, match="input_scale is outside the range of float32"):
+            elewise.quant(x, number)
     with pytest.raises(ValueError, match="y is outside the range of float32"):
         elewise.add(np.float32([-3e38]), 5e38)
     assert [elewise.add(x, number)[0] for number in (1e-50, -1e300)] == [x[0], -np.inf]
@@ -101,12 +121,13 @@ def test_a_number_outside_float32_is_refused_unless_every_result_is_right():
 
 
 def test_a_bool_is_a_number_only_beside_another():
-    for function in (elewise.add, elewise.mul, elewise.realdiv, elewise.less):
+    for function in (elewise.add, elewise.mul, elewise.realdiv):
         with pytest.raises(TypeError, match=r"x must be .*; got bool"):
             function(True, True)
     for function in (elewise.neg, elewise.sin):
         with pytest.raises(TypeError, match=r"x must be .*; got bool"):
             function(True)
+    assert [elewise.less(False, True), elewise.equal(True, False)] == [1, 0]
     assert_matches(elewise.add(True, 2), np.int32(3))
     assert_matches(elewise.mul(np.float16([2]), True), np.float16([2]))
 

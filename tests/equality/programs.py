@@ -1,5 +1,6 @@
 """`tensor_equal`, described for the tests that cover every operator."""
 
+import jax.numpy as jnp
 import numpy as np
 
 import jax_ascend_ops as jao
@@ -20,7 +21,7 @@ DTYPES = (*FLOATS, np.bool_, np.int8, np.int16, np.int32, np.uint8, np.uint16, n
 
 
 def probes():
-    for dtype in DTYPES:
+    for dtype in (*DTYPES, jnp.float8_e4m3fn, jnp.float8_e5m2):
         yield Probe("tensor_equal", dtype, jao.tensor_equal, [exact_values(dtype, 32, 128)] * 2)
 
 

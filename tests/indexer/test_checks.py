@@ -26,7 +26,7 @@ BAD_WRITES = [
     ({"quant_mode": 2, "x_scale": 10**400}, ValueError, "x_scale must be a finite.* got inf"),
     *(
         ({"quant_mode": 2, "x_scale": bad}, TypeError, "x_scale must be a number")
-        for bad in (None, "2", True, 1j, np.complex64(2), [2.0], [[1], [1, 2]], object())
+        for bad in (None, "two", 1j, np.complex64(2), [2.0], [[1], [1, 2]], object())
     ),
     ({"quant_mode": None}, TypeError, "quant_mode must be an integer"),
     ({"round_scale": None}, TypeError, "round_scale must be True or False"),
@@ -161,7 +161,7 @@ def test_the_largest_compress_ratio(cache):
     assert np.isfinite(scores).sum(2).tolist() == [[2, 3], [3, 3]]
 
 
-@pytest.mark.parametrize("value", [np.float16(0.5), np.array(0.5), fractions.Fraction(1, 2)])
+@pytest.mark.parametrize("value", [np.float16(0.5), np.array(0.5), fractions.Fraction(1, 2), ".5"])
 def test_x_scale_may_be_any_real_number(value):
     cache = jax.eval_shape(lambda: jao.IndexerCache.empty(1, 1, 32, quant_mode=2, x_scale=value))
     assert cache.x_scale == 0.5
