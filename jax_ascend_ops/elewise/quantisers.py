@@ -91,8 +91,9 @@ class DynamicQuantiser:
         """`parameters`, given max |x|, or max x and max -x, as float32."""
         if minus_low is None:
             return RowParameters([high * (1 / 127)], [_steps_per_unit(127, high)])
-        # Huge extremes are halved, so that their sum and difference do not overflow.
-        is_huge, one = jnp.maximum(high, minus_low) >= 2.0**126, jnp.ones_like(high)
+        # Huge extremes are halved, so that their sum and difference do not overflow. They are
+        # compared one by one, because a T4 lacks the instruction for `maximum`.
+        is_huge, one = (high >= 2.0**126) | (minus_low >= 2.0**126), jnp.ones_like(high)
         unit = jnp.where(is_huge, 0.5, one)
         high, minus_low, steps = high * unit, minus_low * unit, 255 * unit
         span, minus_middle = high + minus_low, (minus_low - high) * jnp.where(is_huge, one, 0.5)
