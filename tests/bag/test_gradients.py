@@ -163,6 +163,7 @@ def test_frequencies_are_counted_within_each_element_of_a_vmap():
     assert_matches(hessian, np.full((2, 1, 2, 1), 4, np.float32))
 
 
+@pytest.mark.thorough
 @pytest.mark.needs_package("torch")
 @pytest.mark.parametrize("mode", MODES)
 def test_values_and_sgd_step_agree_with_pytorch(mode):

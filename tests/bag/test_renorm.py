@@ -65,6 +65,7 @@ def test_the_factor_is_a_constant_for_derivatives(implementation):
     assert_matches(gradient, np.float32([[0.5, 0.5], [1, 1], [1, 1]]), Tolerance(ulps=1))
 
 
+@pytest.mark.thorough
 @pytest.mark.needs_package("torch")
 @pytest.mark.parametrize("implementation", [None, "reference"])
 def test_agrees_with_pytorch_where_the_epsilon_matters(implementation):

@@ -57,6 +57,7 @@ def test_an_object_that_holds_a_tracer_gives_the_same_program(name):
     assert str(wrapped) == str(jax.make_jaxpr(lambda *arrays: function(*arrays))(*arrays))
 
 
+@pytest.mark.thorough
 @pytest.mark.needs_package("flax")
 def test_a_flax_parameter_is_trained_under_jit():
     from flax import nnx

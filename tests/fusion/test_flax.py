@@ -11,7 +11,7 @@ import jax_ascend_ops as jao
 from tests.fusion.support import CLOSE, A, B
 from tests.support import assert_matches
 
-pytestmark = pytest.mark.needs_package("flax")
+pytestmark = [pytest.mark.thorough, pytest.mark.needs_package("flax")]
 
 
 @pytest.fixture(scope="module")

@@ -250,6 +250,7 @@ def test_an_array_may_be_changed_as_soon_as_the_call_returns():
     assert_matches(y, np.ones((512, 512), np.float32))
 
 
+@pytest.mark.thorough
 @pytest.mark.needs_package("torch")
 def test_a_torch_tensor_that_is_changed_in_place():
     import torch

@@ -46,7 +46,7 @@ def with_a_stale_nan(mode=1, element_format="e4m3"):
     return cache_of(keys, SIZE, mode, element_format)
 
 
-@pytest.mark.parametrize("debugged", [checked, op_by_op])
+@pytest.mark.parametrize("debugged", [checked, thorough(op_by_op)])
 @pytest.mark.parametrize("implementation", [None, thorough("reference")])
 @pytest.mark.parametrize(("mode", "element_format"), [(1, "e4m3"), thorough(3, "e2m1")])
 def test_the_gradient_of_the_scores(mode, element_format, implementation, debugged):

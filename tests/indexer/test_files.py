@@ -198,6 +198,7 @@ def test_fp4_from_a_plain_npz_has_one_code_in_each_byte(tmp_path):
         )
 
 
+@pytest.mark.thorough
 @pytest.mark.needs_package("torch")
 def test_pytorch_fp8_tensors_load():
     """They are what safetensors gives for FP8, and NumPy cannot convert them."""
