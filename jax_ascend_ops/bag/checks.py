@@ -227,7 +227,9 @@ def _check_index_values(
         is_bad = flat >= limit
         first = int(np.argmax(is_bad if skip_negative else is_bad | (flat < 0)))
         where = ", ".join(map(str, np.unravel_index(first, values.shape)))
-        advice = ". If negative indices are padding, pass skip_negative=True" * int(flat[first] < 0)
+        advice = ""
+        if flat[first] < 0:
+            advice = ". If negative indices are padding, pass skip_negative=True"
         raise ValueError(
             f"indices[{where}] is {flat[first]}, outside the table: it must be in [0, {rows})"
             f"{advice}"

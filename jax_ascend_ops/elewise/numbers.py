@@ -96,10 +96,7 @@ def unless_lost(flags: jax.Array, number: Array, dtype: np.dtype) -> jax.Array:
 def _unless_traced_number_is_lost(
     flags: jax.Array, number: jax.Array, dtype: np.dtype
 ) -> jax.Array:
-    number = number if is_float(number.dtype) else number.astype(jnp.float32)
-    if jnp.finfo(number.dtype).maxexp <= jnp.finfo(dtype).maxexp:
-        return flags
-    overflows, underflows = _leaves_range(number, dtype)
+    overflows, underflows = _traced_leaves_range(number, dtype)
     return jnp.where(overflows | underflows, 0, flags)
 
 
@@ -131,11 +128,7 @@ def _to_bound(number: Array, dtype: np.dtype, role: Role) -> Array:
 @functools.partial(jax.jit, static_argnames=("dtype", "role"))
 def _to_traced_bound(number: jax.Array, dtype: np.dtype, role: Role) -> jax.Array:
     bound = number.astype(dtype)
-    if not is_float(number.dtype):
-        number = number.astype(jnp.float32)
-    if jnp.finfo(number.dtype).maxexp <= jnp.finfo(dtype).maxexp:
-        return bound
-    for is_huge, is_lost in zip((True, False), _leaves_range(number, dtype), strict=True):
+    for is_huge, is_lost in zip((True, False), _traced_leaves_range(number, dtype), strict=True):
         positive, negative = (_neighbour(dtype, role, is_huge, each) for each in (True, False))
         bound = jnp.where(is_lost, jnp.where(number > 0, positive, negative), bound)
     return bound
@@ -155,6 +148,15 @@ def _leaves_range(number: float | jax.Array, dtype: np.dtype) -> tuple[_Flag, _F
     size = _magnitude(number)
     least_infinite, greatest_zero = _rounding_limits(dtype)
     return (size >= least_infinite) & (size < np.inf), (size <= greatest_zero) & (size > 0)
+
+
+def _traced_leaves_range(number: jax.Array, dtype: np.dtype) -> tuple[_Flag, _Flag]:
+    """`_leaves_range` of a traced number, whose own dtype may be too narrow to hold the limits."""
+    if not is_float(number.dtype):
+        number = number.astype(jnp.float32)
+    if jnp.finfo(number.dtype).maxexp <= jnp.finfo(dtype).maxexp:
+        return False, False
+    return _leaves_range(number, dtype)
 
 
 @functools.cache
