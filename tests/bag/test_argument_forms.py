@@ -38,7 +38,8 @@ def with_a_padding_row(table, indices, padding_idx=None):
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-@sample_product(1, mode=MODES, is_ragged=[False, True], padding_idx=[None, 0])
+@pytest.mark.parametrize("mode", ["mean", *each_thorough("sum", "max")])
+@sample_product(1, is_ragged=[False, True], padding_idx=[None, 0])
 def test_negative_indices_as_padding(implementation, mode, is_ragged, padding_idx):
     indices, offsets = (PADDED.ravel(), np.int32([0, 4, 8, 11])) if is_ragged else (PADDED, None)
     options = {"mode": mode, "padding_idx": padding_idx, "skip_negative": True}
