@@ -94,6 +94,7 @@ def cases_table(first: Report, *others: Report) -> str:
         "jnp",
         "PyTorch",
         "torch.compile",
+        "FBGEMM",
     ]
     return table(heading + [f"Fastest baseline, {jax_version(each)}" for each in others], rows)
 

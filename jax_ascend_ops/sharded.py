@@ -1,13 +1,13 @@
 """Operators whose operands are too large for one device, and so are sharded over a mesh."""
 
 import functools
-import math
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jax_ascend_ops.bag import checks, operator, row_sharding
 from jax_ascend_ops.bag.options import Mode, Options
+from jax_ascend_ops.bag.quantized import QuantizedTable
 from jax_ascend_ops.core import inputs, meshes
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.operator import Request
@@ -17,7 +17,7 @@ __all__ = ["embedding_bag"]
 
 
 def embedding_bag(
-    weight: ArrayLike,
+    weight: ArrayLike | QuantizedTable,
     indices: ArrayLike,
     offsets: ArrayLike | None = None,
     *,
@@ -77,10 +77,8 @@ def embedding_bag(
 def _check_axes(mesh: object, axis_name: str | tuple[str, ...], rows: int) -> tuple[str, ...]:
     if not isinstance(mesh, Mesh | AbstractMesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh; got {type(mesh).__name__}")
-    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    if not axes or len(set(axes) & set(mesh.axis_names)) != len(axes):
-        raise ValueError(f"axis_name must be among the mesh's {mesh.axis_names}; got {axis_name!r}")
-    devices = _device_count(mesh, axes)
+    axes = meshes.check_axes(mesh, axis_name)
+    devices = meshes.device_count(mesh, axes)
     if rows % devices != 0:
         raise ValueError(
             f"weight has {rows} rows, which {devices} devices along {axis_name!r} cannot share "
@@ -103,11 +101,7 @@ def _batch_axes(indices: jax.Array, mesh: Mesh | AbstractMesh, options: Options)
         return ()
     candidates = (*jax.tree.leaves(meshes.spec_of(indices)[0]), *mesh.auto_axes)
     axes = tuple(axis for axis in candidates if axis not in options.table_axes)
-    return axes if indices.shape[0] % _device_count(mesh, axes) == 0 else ()
-
-
-def _device_count(mesh: Mesh | AbstractMesh, axes: tuple[str, ...]) -> int:
-    return math.prod(mesh.shape[axis] for axis in axes)
+    return axes if indices.shape[0] % meshes.device_count(mesh, axes) == 0 else ()
 
 
 @functools.partial(jax.jit, static_argnames=("mesh", "options", "request"))

@@ -2,11 +2,15 @@
 
 import dataclasses
 import enum
+import importlib.util
 import inspect
+import sys
+import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jax_ascend_ops as jao
 from tests.support import spec
@@ -61,7 +65,19 @@ def walk(path, value, with_constructor=True):
                 yield from walk(f"{path}.{name}", getattr(value, name))
 
 
+def nnx_module():
+    """`jao.nnx` on empty base classes, since Flax is not in every environment."""
+    flax = types.SimpleNamespace(nnx=types.SimpleNamespace(Module=object, Variable=object))
+    found = importlib.util.find_spec("jax_ascend_ops.nnx")
+    module = importlib.util.module_from_spec(found)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "flax", flax)
+        found.loader.exec_module(module)
+    return module
+
+
 def everything():
     yield from walk("jao", jao)
+    yield from walk("jao.nnx", nnx_module())
     for path, cls in returned_types().items():
         yield from walk(path, cls, with_constructor=False)

@@ -78,7 +78,7 @@ def test_import_is_light_touches_no_device_and_changes_no_setting():
         "before = dict(jax.config.values), dict(os.environ)\n"
         "import jax_ascend_ops\n"
         "assert before == ({name: jax.config.values[name] for name in before[0]}, os.environ)\n"
-        "heavy = 'jax.experimental.pallas|torch|llvmlite|jax_ascend_ops.harness'\n"
+        "heavy = 'jax.experimental.pallas|torch|flax|llvmlite|jax_ascend_ops.harness'\n"
         "assert not [name for name in sys.modules if re.match(heavy, name)]\n"
         "jax.config.update('jax_num_cpu_devices', 2)"  # This raises once a backend exists.
     )

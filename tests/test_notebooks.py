@@ -53,7 +53,8 @@ def test_the_notebooks_share_one_install_cell():
 def test_a_notebook_installs_what_it_imports(path):
     install_cell, *others = code_cells(path)
     imported = set(re.findall(r"^(?:import|from) (\w+)", "\n".join(others), re.MULTILINE))
-    needed = set(ast.literal_eval(re.search("NEEDED = (.*)", install_cell)[1]))
+    packages = ast.literal_eval(re.search("NEEDED = (.*)", install_cell)[1])
+    needed = {name.partition("-")[0] for name in packages}  # orbax-checkpoint installs orbax.
     assert imported - sys.stdlib_module_names - {"jax", "jax_ascend_ops", "numpy"} <= needed
 
 

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec
 
 from jax_ascend_ops.bag import checks, operator
 from jax_ascend_ops.bag.options import Mode, Options
+from jax_ascend_ops.bag.quantized import QuantizedTable
 from jax_ascend_ops.core import floats, meshes
 from jax_ascend_ops.core.dispatch import compute
 from jax_ascend_ops.core.implementations import ImplementationName
@@ -47,7 +48,7 @@ jax.export.register_namedtuple_serialization(
 
 @with_shape_rule(checks.bag_shapes)
 def embedding_bag(
-    weight: ArrayLike,
+    weight: ArrayLike | QuantizedTable,
     indices: ArrayLike,
     offsets: ArrayLike | None = None,
     *,
@@ -65,7 +66,8 @@ def embedding_bag(
     are not padding, or 0 if there are none. Sums accumulate in float32 and are rounded once.
 
     Args:
-        weight: The table, [V, D], in float32, float16, bfloat16 or float64.
+        weight: The table, [V, D], in float32, float16, bfloat16 or float64. For a sum or a mean it
+            may be a `QuantizedTable`, which is pooled straight from its codes and gives float32.
         indices: Integers in [0, V). Either [N] with `offsets`, or [..., L] with one bag along the
             last axis. B then stands for all the leading axes.
         offsets: Integers [B], the position at which each bag starts. The last bag ends at N. Not
@@ -107,7 +109,7 @@ def embedding_bag(
 
 @with_shape_rule(checks.bag_shapes)
 def embedding_bag_with_aux(
-    weight: ArrayLike,
+    weight: ArrayLike | QuantizedTable,
     indices: ArrayLike,
     offsets: ArrayLike | None = None,
     *,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.bag.options import Mode
+from jax_ascend_ops.bag.options import ForwardAttributes
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.indexing import clamp, int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty
@@ -96,9 +96,26 @@ class Bags(NamedTuple):
         return jnp.where(first < self.starts() + self.sizes(None), first, -1)
 
 
-def pooled_dtype(table_dtype: np.dtype, mode: Mode, partial: bool) -> np.dtype:
+def pooled_dtype(table_dtype: np.dtype, attributes: ForwardAttributes) -> np.dtype:
     """The dtype of y. One shard's partial sum stays wide, so that the total is rounded once."""
-    return floats.accumulator_dtype(table_dtype) if partial and mode != "max" else table_dtype
+    is_partial_sum = attributes.get("partial") and attributes["mode"] != "max"
+    if is_partial_sum or attributes.get("unrounded") or "packing" in attributes:
+        return floats.accumulator_dtype(table_dtype)
+    return table_dtype
+
+
+def by_sample(y: jax.Array, features: int) -> jax.Array:
+    """Reorders the rows of [F · B, D], from f · B + b to b · F + f."""
+    if features == 1:
+        return y
+    return y.reshape(features, y.shape[0] // features, y.shape[1]).swapaxes(0, 1).reshape(y.shape)
+
+
+def by_feature(y: jax.Array, features: int) -> jax.Array:
+    """The inverse of `by_sample`."""
+    if features == 1:
+        return y
+    return y.reshape(y.shape[0] // features, features, y.shape[1]).swapaxes(0, 1).reshape(y.shape)
 
 
 def in_table(indices: jax.Array, table_rows: Extent) -> jax.Array:

@@ -10,6 +10,8 @@ import numpy as np
 
 from jax_ascend_ops.bag.bags import MAX_POSITIONS
 from jax_ascend_ops.bag.options import Mode, Options
+from jax_ascend_ops.bag.packing import Packing
+from jax_ascend_ops.bag.quantized import QuantizedTable, packed_rows
 from jax_ascend_ops.core import inputs, shapes
 from jax_ascend_ops.core.shapes import ANY_RANK, UNKNOWN
 from jax_ascend_ops.core.types import Array, Extent, Shape
@@ -17,6 +19,7 @@ from jax_ascend_ops.pallas import compat
 
 _MODES = get_args(Mode)
 _INT32_MAX = np.iinfo(np.int32).max
+_ONLY_FOR_SERVING = "which is only for serving; pass weight.dequantize()"
 
 
 class BagArrays(NamedTuple):
@@ -42,6 +45,7 @@ def check_bag(
 ) -> tuple[BagArrays, Options]:
     """Checks the arguments of `embedding_bag`. With 2-D indices, the offsets' values are unused."""
     table, indices = _check_table_and_indices(weight, indices)
+    packing = Packing(weight.bits) if isinstance(weight, QuantizedTable) else None
     offsets = None if offsets is None else inputs.as_integer_array("offsets", offsets)
     skip_negative = inputs.as_flag("skip_negative", skip_negative)
     padding_idx = _check_padding_idx(padding_idx, table.shape[0])
@@ -52,16 +56,19 @@ def check_bag(
         inputs.as_flag("scale_grad_by_freq", scale_grad_by_freq),
         skip_negative,
         table_is_computed=inputs.is_traced(table) and compat.is_computed(table),
+        packing=packing,
     )
+    if packing is not None and mode == "max":
+        raise ValueError("mode must be 'sum' or 'mean' for a QuantizedTable; got 'max'")
     offsets_shape = None if offsets is None else offsets.shape
     _check_bag_shapes(indices.shape, offsets_shape, options.include_last_offset)
     weights = None
     if per_sample_weights is not None:
         weights = inputs.as_float_array("per_sample_weights", per_sample_weights)
-        _check_weights_shape(weights.shape, indices.shape, options.mode)
+        check_weights_shape(weights.shape, indices.shape, options.mode)
     in_bags = None
     if indices.ndim == 1 and offsets is not None:
-        in_bags = _check_offset_values(offsets, indices.shape[0], options.include_last_offset)
+        in_bags = check_offset_values(offsets, indices.shape[0], options.include_last_offset)
     _check_index_values(indices, table.shape[0], skip_negative, in_bags)
     if in_bags == 0 or skip_negative:  # A 64-bit index outside the table must not wrap into it.
         indices = inputs.clip_before_narrowing(indices)
@@ -69,6 +76,8 @@ def check_bag(
 
 
 def check_cotangent(cotangent: object, arrays: BagArrays, options: Options) -> Array:
+    if options.packing is not None:
+        raise TypeError(f"weight is a QuantizedTable, {_ONLY_FOR_SERVING}")
     cotangent = inputs.as_float_array("cotangent", cotangent)
     offsets_shape = None if arrays.offsets is None else arrays.offsets.shape
     bags = _shape_of_bags(arrays.indices.shape, offsets_shape, options.include_last_offset)
@@ -80,6 +89,8 @@ def check_renorm(
     weight: object, indices: object, max_norm: object, norm_type: object, skip_negative: object
 ) -> tuple[Array, Array, Array, float]:
     """Checks the arguments of `embedding_renorm`, and returns the first four."""
+    if isinstance(weight, QuantizedTable):
+        raise TypeError(f"weight is a QuantizedTable, {_ONLY_FOR_SERVING}")
     table, indices = _check_table_and_indices(weight, indices)
     max_norm = inputs.as_array("max_norm", max_norm)
     if max_norm.ndim != 0 or jnp.iscomplexobj(max_norm):
@@ -104,6 +115,7 @@ def bag_shapes(
     **_: object,
 ) -> dict[str, Shape]:
     """The rule of `embedding_bag`. As in CANN, a shape with one unknown extent is all unknown."""
+    weight = weight.shape if isinstance(weight, QuantizedTable) else weight
     table = _check_table_shape(shapes.as_shape("weight", weight))
     indices = shapes.as_shape("indices", indices)
     offsets = None if offsets is None else shapes.as_shape("offsets", offsets)
@@ -152,7 +164,7 @@ def _check_bag_shapes(indices: Shape, offsets: Shape | None, include_last_offset
         raise ValueError("1-D indices need offsets; or pass indices of shape [bags, length]")
 
 
-def _check_weights_shape(weights: Shape, indices: Shape, mode: Mode) -> None:
+def check_weights_shape(weights: Shape, indices: Shape, mode: Mode) -> None:
     if mode != "sum":
         raise ValueError(f"per_sample_weights needs mode='sum'; got mode={mode!r}")
     _check_same_shape("per_sample_weights", weights, "indices", indices)
@@ -179,13 +191,18 @@ def _check_mode(mode: object) -> Mode:
 
 
 def _check_table_and_indices(weight: object, indices: object) -> tuple[Array, Array]:
-    table, given = inputs.as_array("weight", weight), inputs.as_array("indices", indices)
-    if table.dtype.kind in "iu" and given.dtype in inputs.FLOAT_DTYPES:
-        raise TypeError(
-            f"weight is {table.dtype} and indices is {given.dtype}: they look swapped. The order "
-            "here is (weight, indices), unlike PyTorch's"
-        )
-    table, count = inputs.as_float_array("weight", table), math.prod(given.shape)
+    given = inputs.as_array("indices", indices)
+    if isinstance(weight, QuantizedTable):
+        table = packed_rows(weight)
+    else:
+        table = inputs.as_array("weight", weight)
+        if table.dtype.kind in "iu" and given.dtype in inputs.FLOAT_DTYPES:
+            raise TypeError(
+                f"weight is {table.dtype} and indices is {given.dtype}: they look swapped. The "
+                "order here is (weight, indices), unlike PyTorch's"
+            )
+        table = inputs.as_float_array("weight", table)
+    count = math.prod(given.shape)
     # An empty list has become a float array, so it is converted again, as integers.
     indices = inputs.as_integer_array("indices", given if count != 0 else indices)
     rows, _ = _check_table_shape(table.shape)
@@ -236,9 +253,7 @@ def _check_index_values(
         )
 
 
-def _check_offset_values(
-    offsets: Array, positions: Extent, include_last_offset: bool
-) -> int | None:
+def check_offset_values(offsets: Array, positions: Extent, include_last_offset: bool) -> int | None:
     """Returns how many leading indices are known to be in a bag, or None if all of them are."""
     if inputs.is_empty(offsets.shape[0]):
         return 0
@@ -255,6 +270,12 @@ def _check_offset_values(
         return 0 if include_last_offset else None
     if values.item(0) != 0:
         raise ValueError(f"offsets[0] must be 0; got {values[0]}")
+    last = check_offset_order(values, positions)
+    return last if include_last_offset else None
+
+
+def check_offset_order(values: np.ndarray, positions: Extent) -> int:
+    """Checks that offsets do not decrease or pass the indices' end. Returns the last."""
     decreases = values[1:] < values[:-1]
     if np.count_nonzero(decreases):
         at = int(np.argmax(decreases)) + 1
@@ -265,4 +286,4 @@ def _check_offset_values(
         raise ValueError(
             f"offsets must not exceed the number of indices, {positions}; the last is {last}"
         )
-    return last if include_last_offset else None
+    return last

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ascend_ops.bag import reference, row_sharding
-from jax_ascend_ops.bag.bags import MAX_POSITIONS, Bags, pooled_dtype
+from jax_ascend_ops.bag.bags import MAX_POSITIONS, Bags, by_feature, by_sample, pooled_dtype
 from jax_ascend_ops.bag.kernels import forward as forward_kernels
 from jax_ascend_ops.bag.kernels import gradient as gradient_kernels
-from jax_ascend_ops.bag.options import CommonAttributes, ForwardAttributes, Mode, Options
+from jax_ascend_ops.bag.options import CommonAttributes, ForwardAttributes, Options
+from jax_ascend_ops.bag.packing import row_width
 from jax_ascend_ops.bag.xla import forward as xla_forward
 from jax_ascend_ops.bag.xla import gradient as xla_gradient
 from jax_ascend_ops.bag.xla import row_wise as xla_row_wise
@@ -37,17 +38,11 @@ def _bounds_type(offsets: ArrayType, end: ArrayType, *, append_end: bool) -> Arr
 
 
 def _forward_types(
-    table: ArrayType,
-    bags: Bags,
-    *,
-    mode: Mode,
-    find_argmax: bool,
-    partial: bool = False,
-    **_: object,
+    table: ArrayType, bags: Bags, **attributes: Unpack[ForwardAttributes]
 ) -> tuple[ArrayType, ArrayType | None]:
-    shape = (bags.num_bags, table.shape[1])
-    argmax = jax.ShapeDtypeStruct(shape, jnp.int32) if find_argmax else None
-    return jax.ShapeDtypeStruct(shape, pooled_dtype(table.dtype, mode, partial)), argmax
+    shape = (bags.num_bags, row_width(table, attributes.get("packing")))
+    argmax = jax.ShapeDtypeStruct(shape, jnp.int32) if attributes["find_argmax"] else None
+    return jax.ShapeDtypeStruct(shape, pooled_dtype(table.dtype, attributes)), argmax
 
 
 def _dense_gradient_type(
@@ -72,7 +67,7 @@ def _weights_gradient_type(
 
 
 def _fold_batch(
-    forward: Callable[[jax.Array, Bags], Pooled],
+    forward: Callable[..., Pooled],
     operands: tuple[jax.Array, Bags],
     batched: tuple[bool, Bags],
     **attributes: Unpack[ForwardAttributes],
@@ -101,10 +96,14 @@ def _fold_batch(
         num_bags, num_computed = bounds.shape[1] - 1, bounds.shape[1]
         bounds = jnp.append((bounds + first_positions[:, None]).reshape(-1), int32(indices.size))
     indices, weights = jax.tree.map(lambda x: x.reshape(merged_shape), (indices, weights))
+    features = attributes.get("features", 1)
+    if features > 1:  # Each element's bags are reordered among themselves, below.
+        forward = functools.partial(forward, features=1)
     y, argmax = jax.tree.map(
-        lambda x: x.reshape(batch, num_computed, table.shape[1])[:, :num_bags],
+        lambda x: x.reshape(batch, num_computed, x.shape[1])[:, :num_bags],
         forward(table, Bags(indices, bounds, weights)),
     )
+    y = jax.vmap(functools.partial(by_sample, features=features))(y)
     if argmax is not None:
         argmax = jnp.where(argmax < 0, -1, argmax - first_positions[:, None, None])
     return y, argmax
@@ -204,8 +203,12 @@ def unmerge_bags(x: jax.Array, indices: jax.Array) -> jax.Array:
 def pool(
     table: jax.Array, bags: Bags, options: Options, request: Request, *, find_argmax: bool = False
 ) -> Pooled:
-    """The differentiable forward pass. JAX differentiates the reference by itself."""
-    function = _forward if request.implementation is REFERENCE else _forward_with_vjp
+    """The differentiable forward pass. JAX differentiates the reference by itself.
+
+    It does so for a quantised table too, where only the per-sample weights have a gradient.
+    """
+    has_rule = request.implementation is not REFERENCE and options.packing is None
+    function = _forward_with_vjp if has_rule else _forward
     table, bags = meshes.vary_together((table, _with_usable_weights(bags, table)))
     return function(table, bags, options, request, find_argmax)
 
@@ -242,12 +245,16 @@ def _forward(
     run = functools.partial(
         compute, EMBEDDING_BAG, request, table, bags, **_common_attributes(options)
     )
-    if options.table_is_computed:
-        run = functools.partial(run, table_is_computed=True)
+    # Attributes that have their defaults are left out, as they are in tuning files.
+    for name in ("table_is_computed", "packing", "unrounded", "features"):
+        if getattr(options, name) != Options._field_defaults[name]:
+            run = functools.partial(run, **{name: getattr(options, name)})
     if not options.table_axes:
         return run(find_argmax=find_argmax)
+    assert options.features == 1
     partial, argmax = run(find_argmax=options.mode == "max", partial=True)
-    y, argmax = row_sharding.merge(partial, argmax, bags, options, table.dtype)
+    dtype = partial.dtype if options.unrounded or options.packing else table.dtype
+    y, argmax = row_sharding.merge(partial, argmax, bags, options, dtype)
     return y, argmax if find_argmax else None
 
 
@@ -280,9 +287,10 @@ def _backward(
 
     (table, bags, _), (cotangent, _) = residuals, cotangents
     with keeping_64_bits(table):
+        cotangent = by_feature(cotangent, options.features)
         d_table = _table_gradient(
             DENSE_GRADIENT, request_for(DENSE_GRADIENT), cotangent, residuals, options
-        )
+        ).astype(table.dtype)
         d_weights = None
         if bags.weights is not None:
             d_weights = compute(

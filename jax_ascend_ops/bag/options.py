@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple, NotRequired, TypedDict
 
+from jax_ascend_ops.bag.packing import Packing
 from jax_ascend_ops.core.operator import Knobs
 from jax_ascend_ops.core.types import Extent
 
@@ -18,6 +19,10 @@ class Options(NamedTuple):
         table_axes: The `shard_map` axes over which the table's rows are sharded.
         table_is_computed: Whether the table is the result of an operation in the same program,
             such as `tables[i]`. XLA may then be able to avoid storing it.
+        packing: The format of a quantised table, which is uint8 [V, bytes]; None for floats.
+        unrounded: Whether y keeps the dtype of its sums, and is not rounded to a 16-bit table's.
+        features: The bags come in this many runs of equal length, one for each feature, and y has
+            them by sample; see `bags.by_sample`. Only for sums and means.
     """
 
     mode: Mode
@@ -27,6 +32,9 @@ class Options(NamedTuple):
     skip_negative: bool = False
     table_axes: tuple[str, ...] = ()
     table_is_computed: bool = False
+    packing: Packing | None = None
+    unrounded: bool = False
+    features: int = 1
 
 
 class CommonAttributes(TypedDict):
@@ -43,12 +51,15 @@ class ForwardAttributes(CommonAttributes):
     Attributes:
         find_argmax: Whether to return the position of each maximum too.
         partial: Whether the table is one device's shard; see `row_sharding`.
-        table_is_computed: As in `Options`.
+        table_is_computed, packing, unrounded, features: As in `Options`.
     """
 
     find_argmax: bool
     partial: NotRequired[bool]
     table_is_computed: NotRequired[bool]
+    packing: NotRequired[Packing]
+    unrounded: NotRequired[bool]
+    features: NotRequired[int]
 
 
 class GradientAttributes(CommonAttributes):

@@ -14,6 +14,7 @@ from jax.ops import segment_max, segment_min, segment_sum
 
 from jax_ascend_ops.bag.bags import Bags
 from jax_ascend_ops.bag.options import Mode
+from jax_ascend_ops.bag.packing import Packing
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.indexing import clamp, int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty
@@ -83,6 +84,19 @@ def _widen(x: jax.Array) -> jax.Array:
     return x.astype(floats.accumulator_dtype(x.dtype))
 
 
+def _dequantise(rows: jax.Array, bits: int) -> jax.Array:
+    """uint8 [N, bytes] to float32 [N, D]: code · scale + bias, which end each row in that order."""
+    dtype = jnp.dtype(jnp.float32 if bits == 8 else jnp.float16)
+    size = rows.shape[1] - 2 * dtype.itemsize
+    scale, bias = (
+        lax.bitcast_convert_type(rows[:, at : at + dtype.itemsize], dtype).astype(jnp.float32)
+        for at in (size, size + dtype.itemsize)
+    )
+    first_bits = iota(size * (8 // bits)) * bits
+    codes = (rows[:, first_bits // 8].astype(jnp.int32) >> first_bits % 8) % 2**bits
+    return codes.astype(jnp.float32) * scale[:, None] + bias[:, None]
+
+
 def pool(
     table: jax.Array,
     bags: Bags,
@@ -93,15 +107,22 @@ def pool(
     find_argmax: bool,
     partial: bool = False,
     table_is_computed: bool = False,
+    packing: Packing | None = None,
+    unrounded: bool = False,
+    features: int = 1,
 ) -> tuple[jax.Array, jax.Array | None]:
     """y [B, D], and with `find_argmax` the position of each maximum, or -1 if there is none."""
     at = _Positions.of(bags, table.shape[0], padding_idx)
-    dtype = floats.accumulator_dtype(table.dtype) if partial and mode != "max" else table.dtype
-    if is_empty(at.num_bags, table.shape[1]):
-        y = jnp.zeros_like(table, dtype, shape=(at.num_bags, table.shape[1]))
+    if packing is None:
+        rows = _take(_widen(table), at.row)
+    else:
+        rows = _dequantise(_take(table, at.row), packing.bits)
+    dtype = rows.dtype if packing or unrounded or (partial and mode != "max") else table.dtype
+    if is_empty(at.num_bags, rows.shape[1]):
+        y = jnp.zeros_like(table, dtype, shape=(at.num_bags, rows.shape[1]))
         return y, y.astype(jnp.int32) if find_argmax else None
 
-    rows = at.mask(_take(_widen(table), at.row))
+    rows = at.mask(rows)
     if scale_grad_by_freq:
         rows = _divide_derivative(rows, at.frequency(table.shape[0]).astype(rows.dtype))
     # In a shard of the table, an index that is out of range belongs to another device.
@@ -120,6 +141,8 @@ def pool(
         if mode == "mean" and not partial:
             y = floats.divide(y, jnp.maximum(at.count_by_bag(at.is_kept), 1))
     y = floats.nan_where(is_invalid, y)
+    if features > 1:
+        y = jnp.concatenate(jnp.split(y, features), axis=1).reshape(y.shape)
     return y.astype(dtype), argmax if find_argmax else None
 
 

@@ -32,6 +32,11 @@ def with_shape_rule(rule: ShapeRule) -> Callable[[_Function], _Function]:
     return register
 
 
+def register_shape_rule(name: str, rule: ShapeRule) -> None:
+    """Makes `infer_shapes` accept an operator that is no function. It takes `rule`'s arguments."""
+    _REGISTRY[name] = _Registration(inspect.signature(rule), rule)
+
+
 def infer_shapes(operator: str, /, **arguments: object) -> dict[str, Shape]:
     """The shapes of an operator's outputs, from what is known of its inputs' shapes.
 
@@ -40,7 +45,8 @@ def infer_shapes(operator: str, /, **arguments: object) -> dict[str, Shape]:
     a shape as wholly known or wholly unknown, so a table of (-1, 16) leaves the width unknown too.
 
     Args:
-        operator: The name of a public function, such as "embedding_bag", "matmul" or "sin".
+        operator: The name of a public function, such as "embedding_bag", "matmul" or "sin". Or
+            "embedding_tables", for a lookup, with a list of shapes as `tables`.
         **arguments: That function's arguments, with a shape in place of each array. The `cache` of
             `indexer_scores` and `lightning_indexer` is an `IndexerCache`, or the shape
             [blocks, size, 1, width] of CANN's cache array.

@@ -1,5 +1,6 @@
 """Helpers that make operators work under `shard_map` and on explicit meshes."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -97,6 +98,11 @@ def spec_of(x: Array) -> tuple[AxisSpec, ...]:
     return spec + (None,) * (x.ndim - len(spec))
 
 
+def first_axis_spec(x: Array) -> PartitionSpec:
+    """The sharding of a result that is split along its first axis as `x` is, and along no other."""
+    return PartitionSpec(spec_of(x)[0])
+
+
 def broadcast_spec(*specs: tuple[AxisSpec, ...]) -> PartitionSpec:
     """The sharding of a broadcast result, given its operands' as `spec_of` returns them.
 
@@ -131,6 +137,18 @@ def with_auto_axes(
         )
         # JAX cannot carry residuals out of auto_axes inside a shard_map over only some axes.
         return (jax.checkpoint(automatic) if mesh.manual_axes else automatic)(*operands)
+
+
+def check_axes(mesh: Mesh | AbstractMesh, axis_name: object) -> tuple[str, ...]:
+    """Checks an argument that names one axis of the mesh, or several."""
+    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    if not axes or len(set(axes) & set(mesh.axis_names)) != len(axes):
+        raise ValueError(f"axis_name must be among the mesh's {mesh.axis_names}; got {axis_name!r}")
+    return axes
+
+
+def device_count(mesh: Mesh | AbstractMesh, axes: AxisSpec) -> int:
+    return math.prod(mesh.shape[axis] for axis in jax.tree.leaves(axes))
 
 
 def split_first_axis(x: jax.Array, mesh: Mesh | AbstractMesh, axes: tuple[str, ...]) -> jax.Array:

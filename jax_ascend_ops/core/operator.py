@@ -73,7 +73,7 @@ class TuningKey:
 class Operator:
     """Everything that dispatch, `explain` and the tuner need to know about an operator.
 
-    Each operand is an array, None, or a named tuple of those. Attributes are hashable keywords.
+    Each operand is an array, None, or a tuple or dict of those. Attributes are hashable keywords.
     The public function has checked both, so nothing here validates them.
 
     Attributes:
@@ -170,6 +170,10 @@ class Call:
         return f"{self.operator.name}({', '.join(arrays + attributes)})"
 
     __repr__ = __str__
+
+    def __hash__(self) -> int:
+        # An operand may be a dict, which has no hash.
+        return hash((self.operator, self.request, self.attributes, *self.array_types, self.vmaps))
 
     @property
     def array_types(self) -> list[ArrayType]:

@@ -1,17 +1,16 @@
-"""The baselines of the benchmark: plain jnp under jit, eager PyTorch and torch.compile."""
+"""The baselines of the benchmark: plain jnp under jit, eager PyTorch, torch.compile and FBGEMM."""
 
 import functools
 import importlib
 import importlib.util
 import itertools
-from collections.abc import Callable
 from types import ModuleType
 
 from jax_ascend_ops.core.device import local_device
 from jax_ascend_ops.harness import timing
 from jax_ascend_ops.harness.suite import InputSets, Timed, Workload
 
-NAMES = ("jnp", "torch", "torch.compile")
+NAMES = ("jnp", "torch", "torch.compile", "FBGEMM")
 
 
 def jnp_baseline(workload: Workload, inputs: InputSets) -> Timed:
@@ -33,27 +32,33 @@ def torch_baselines(
     torch: ModuleType, workload: Workload, inputs: InputSets, *, with_compile: bool
 ) -> dict[str, Timed]:
     """The PyTorch baselines that work on this machine, by name."""
-    if workload.torch is None:
+    if workload.torch is None and not workload.peers:
         return {}
     # PyTorch reads the same buffers as JAX, so that their placement in memory favours neither.
     tensors = [[torch.from_dlpack(x) for x in arrays] for arrays in inputs]
-    state = [x.clone() for x in tensors[0][: workload.donated]]
-    sets = itertools.cycle([state + each[workload.donated :] for each in tensors])
+    functions = {name: prepare(torch, tensors) for name, prepare in workload.peers.items()}
+    if workload.torch is not None:
+        state = [x.clone() for x in tensors[0][: workload.donated]]
+        sets = itertools.cycle([state + each[workload.donated :] for each in tensors])
+        eager = workload.torch
+        functions["torch"] = lambda: eager(torch, *next(sets))
+        if with_compile:
+            # Without a reset, PyTorch falls back to eager mode after a few shapes of one function.
+            torch.compiler.reset()
+            compiled = torch.compile(eager, dynamic=False)
+            functions["torch.compile"] = lambda: compiled(torch, *next(sets))
     on_gpu = local_device().platform == "cuda"
 
-    def run(function: Callable[..., object]) -> object:
-        result = function(torch, *next(sets))
+    def run(function: Timed) -> object:
+        result = function()
         if on_gpu:
             torch.cuda.synchronize()
         return result
 
-    functions = {"torch": workload.torch}
-    if with_compile:
-        # Without a reset, PyTorch falls back to eager mode after a few shapes of one function.
-        torch.compiler.reset()
-        functions["torch.compile"] = torch.compile(workload.torch, dynamic=False)
     baselines: dict[str, Timed] = {}
     for name, function in functions.items():
+        if function is None:
+            continue
         try:
             run(function)
         except RuntimeError as error:  # For example, torch.compile finds no C++ compiler.

@@ -73,11 +73,11 @@ def row_start(case: str, implementation: str, seconds: float) -> str:
 
 HEADING_START = f"{'case':<42} {'implementation':<14}{'ms':>9}"
 BASELINES_HEADING = (
-    "The last four columns are a baseline's time divided by ours, so above 1x ours is faster.\n"
+    "The last five columns are a baseline's time divided by ours, so above 1x ours is faster.\n"
     f"{HEADING_START}{'GB/s':>8}{'of copy':>8}{'temp MB':>8}{'compile s':>10}"
-    f"{'jnp':>9}{'torch':>9}{'torch.compile':>14}{'fastest':>9}"
+    f"{'jnp':>9}{'torch':>9}{'torch.compile':>14}{'FBGEMM':>9}{'fastest':>9}"
 )
-_BASELINE_COLUMN_WIDTHS = (9, 9, 14)
+_BASELINE_COLUMN_WIDTHS = (9, 9, 14, 9)
 SCALING_HEADING = f"{HEADING_START}{'scaled ms':>11}{'growth':>9}{'temp MB':>9}{'scaled MB':>11}"
 
 

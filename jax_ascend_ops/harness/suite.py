@@ -5,7 +5,8 @@ import functools
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,8 @@ RequestedImplementation: TypeAlias = ImplementationName | None
 InputSets: TypeAlias = Sequence[Sequence[jax.Array]]
 # Does some work once, and returns when the work has finished.
 Timed: TypeAlias = Callable[[], object]
+# `(torch, the input sets as tensors)` sets up a baseline, or returns None if it cannot run here.
+Peer: TypeAlias = Callable[[ModuleType, Sequence[Sequence[Any]]], Timed | None]
 
 _BYTES_TO_EVICT_CACHES = 2**27
 _MAX_INPUT_SETS = 4096
@@ -93,6 +96,7 @@ class Workload:
         headline: Whether `python -m jax_ascend_ops` runs it when given no command.
         donated: How many leading arrays are updated in place; the results replace them.
         tuned: Whether `tune` and `bench --quick` include it by default.
+        peers: Baselines in PyTorch that keep state of their own, by their `baselines.NAMES`.
     """
 
     name: str
@@ -105,6 +109,7 @@ class Workload:
     headline: bool = False
     donated: int = 0
     tuned: bool = False
+    peers: Mapping[str, Peer] = dataclasses.field(default_factory=dict, hash=False)
 
     def inputs(self, scale: int = 1) -> InputSets:
         return self.make(generator(self.name, 0), scale)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias, TypeVar
 
 import jax
+import numpy as np
 
 # A pytree of arrays that holds a bag's running result. Kernels carry it without looking inside.
 State = TypeVar("State")
@@ -12,6 +13,20 @@ State = TypeVar("State")
 GradientTerm: TypeAlias = Callable[
     [Sequence[jax.Array | None], Sequence[jax.Array | None]], jax.Array
 ]
+
+
+class Packing(Protocol):
+    """A quantised table, whose rows are bytes: the codes, then a scale and then a bias."""
+
+    @property
+    def codes_per_byte(self) -> int: ...
+
+    @property
+    def scale_dtype(self) -> np.dtype:
+        """The dtype of the scale and of the bias."""
+
+    def decode(self, code_bytes: jax.Array, scale: jax.Array, bias: jax.Array) -> list[jax.Array]:
+        """Takes bytes as int32, and float32 factors. Result k is the k-th element of each byte."""
 
 
 class Pooling(Protocol[State]):

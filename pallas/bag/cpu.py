@@ -21,7 +21,8 @@ from jax_ascend_ops.pallas.backends.cpu import loops, rows
 from jax_ascend_ops.pallas.backends.cpu.launch import Stage, View, launch
 from jax_ascend_ops.pallas.backends.cpu.loops import Index
 from jax_ascend_ops.pallas.backends.cpu.ragged import Bounds
-from jax_ascend_ops.pallas.bag.arithmetic import MergeablePooling, State
+from jax_ascend_ops.pallas.bag.arithmetic import MergeablePooling, Packing, State
+from jax_ascend_ops.pallas.bag.cpu_rows import FloatRows, PackedRows
 from jax_ascend_ops.pallas.bag.tiling import CpuBagTiling
 from jax_ascend_ops.pallas.compat import pl
 from jax_ascend_ops.pallas.tiling import ceil_div
@@ -44,6 +45,9 @@ def pool_bags(
     indices: jax.Array,
     bounds: jax.Array | None,
     weights: jax.Array | None,
+    *,
+    packing: Packing | None = None,
+    features: int = 1,
 ) -> list[jax.Array]:
     """Pools `table[indices[bounds[b] : bounds[b + 1]]]` for each bag b.
 
@@ -52,6 +56,8 @@ def pool_bags(
         indices: int32 [N], or [B, L] with one bag in each row. They may be outside the table.
         bounds: int32 [B + 1], non-decreasing and within [0, N]. None for 2-D indices.
         weights: Floats with the shape of `indices`, or None.
+        packing: The format of a quantised table, which is uint8 [V, bytes].
+        features: The bags come in this many runs of equal length, and the results interleave them.
 
     Returns:
         An array [B, D] for each of `out_dtypes`.
@@ -62,11 +68,12 @@ def pool_bags(
     is_gathered, longest_possible = tiling.strategy == "gathered", indices.shape[-1]
     has_segments = longest_possible > segment
     short_length = min(tiling.compensate_every, segment)
+    reader = FloatRows(tiles, zeros.dtype) if packing is None else PackedRows(tiles, packing)
 
     def prefetch(refs: _Inputs, position: jax.Array, tile: Index) -> None:
         if not is_gathered:
             index = refs.indices[loops.clamp(position, positions)]
-            rows.prefetch(tiles, refs.table, loops.clamp(index, len(table)), tile)
+            reader.prefetch(refs.table, loops.clamp(index, len(table)), tile)
 
     def add_row(refs: _Inputs, tile: jax.Array, position: jax.Array, state: State) -> State:
         prefetch(refs, position + tiling.prefetch_rows, tile)
@@ -74,7 +81,7 @@ def pool_bags(
         row = position if is_gathered else loops.clamp(index, len(table))
         return pooling.add(
             state,
-            rows.load(tiles, refs.table, row, tile).astype(zeros.dtype),
+            reader.load(refs.table, row, tile),
             index=index,
             position=position,
             weight=None if refs.weights is None else refs.weights[position].astype(zeros.dtype),
@@ -142,10 +149,11 @@ def pool_bags(
         @loops.each(first_bag, stop_bag)
         def _(bag: jax.Array) -> None:
             start, stop = bounds.start(bag), bounds.start(bag + 1)
+            out_row = bounds.result_row(bag, features)
 
             def store(tile: jax.Array, state: State) -> None:
                 for out_ref, result in zip(out_refs, pooling.finish(state), strict=True):
-                    rows.store(tiles, out_ref, bag, tile, result)
+                    rows.store(tiles, out_ref, out_row, tile, reader.in_column_order(result))
 
             # A short bag needs no compensation, so its loop keeps the whole state in registers.
             def pool_short(tile: jax.Array) -> None:

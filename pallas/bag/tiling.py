@@ -81,6 +81,7 @@ def cpu_bag(
     *,
     is_max: bool,
     table_is_computed: bool,
+    codes_per_byte: int = 1,
     columns: int | None = None,
     bags_per_block: int | None = None,
     prefetch_rows: int | None = None,
@@ -91,6 +92,8 @@ def cpu_bag(
     require_work(table_shape, positions, bags)
     # Max mode keeps a sort key beside each value, so half as many columns fit in the registers.
     tiles = ColumnTiles.of(table_shape[1], columns or register_columns(dtype) // (1 + is_max))
+    if tiles.columns % codes_per_byte:
+        raise Declined(f"a tile's codes must fill whole bytes; got {tiles.columns} columns")
     cost = (positions + bags) * row_cost(table_shape[1], dtype)
     reads_few_rows = (
         positions * table_shape[1] <= _MAX_GATHERED_ELEMENTS and 4 * positions <= table_shape[0]
@@ -161,6 +164,37 @@ def gpu_bag(
         threads=threads,
         vector=vector,
         rows_in_flight=rows_in_flight or (16 if is_narrow else 8 if vector * loads <= 4 else 4),
+    )
+
+
+def gpu_packed_bag(
+    table_shape: tuple[int, ...],
+    row_bytes: int,
+    codes_per_byte: int,
+    positions: int,
+    bags: int,
+    *,
+    rows_in_flight: int | None = None,
+) -> GpuBagTiling:
+    """For a quantised table of shape [V, D]. Its columns and vectors count bytes of codes."""
+    require_work(table_shape, positions, bags)
+    width = table_shape[1]
+    if width % (16 * codes_per_byte):
+        raise Declined(
+            f"the table's codes must fill a multiple of 16 bytes, or {16 * codes_per_byte} "
+            f"columns; got {width} columns"
+        )
+    code_bytes = width // codes_per_byte
+    threads = math.gcd(code_bytes, GPU_THREADS)
+    # A thread keeps at most 8 sums, and a row is aligned only as far as its length allows.
+    vector = math.gcd(code_bytes // threads, row_bytes, 8 // codes_per_byte)
+    require_elements(bags * (code_bytes // (threads * vector)), "blocks")
+    return GpuBagTiling(
+        strategy="narrow" if threads * vector == code_bytes else "wide",
+        columns=threads * vector,
+        threads=threads,
+        vector=vector,
+        rows_in_flight=rows_in_flight or 8,
     )
 
 

@@ -43,11 +43,14 @@ def has_work(table, indices, *others):
 
 
 def gpu_supports(table, *lists):
-    return has_work(table, *lists) and table.shape[1] % 16 == 0
+    """A quantised row's codes must fill whole groups of 16 bytes. Then come 4 or 8 more."""
+    remainders = (4, 8) if table.dtype == np.uint8 else (0,)
+    return has_work(table, *lists) and table.shape[1] % 16 in remainders
 
 
 def tpu_supports(table, *lists):
-    return has_work(table, *lists) and table.shape[1] % 128 == 0 and table.dtype != np.float16
+    is_loadable = table.dtype not in (np.float16, np.uint8)
+    return has_work(table, *lists) and table.shape[1] % 128 == 0 and is_loadable
 
 
 # Programs for export and sharding.
@@ -120,6 +123,25 @@ def weighted_bag_program(layout):
     return Program(name, function, expected, operands, may_gather=layout is ragged)
 
 
+def quantised_bag_program(bits):
+    """Traced quantisation too. Each row holds the lowest and highest code, so none is rounded."""
+    top = 2**bits - 1
+
+    def draw(rows, rng):
+        return np.pad(rng.integers(0, top, (rows, 6)), ((0, 0), (1, 1)), constant_values=(0, top))
+
+    return Program(
+        f"{bits}-bit bag",
+        lambda table, *lists: jao.embedding_bag(jao.QuantizedTable.quantize(table, bits), *lists),
+        lambda *arrays: oracle.forward(*arrays, mode="mean")[0],
+        lambda sizes: [
+            Operand((sizes.rows, 8), np.float32, functools.partial(draw, sizes.rows)),
+            *ragged(sizes),
+        ],
+        may_gather=True,
+    )
+
+
 def sparse_gradient_program(mode, layout):
     """The sparse gradient, scattered into a dense one."""
 
@@ -170,6 +192,17 @@ def bag_probes():
         yield Probe("embedding_bag", dtype, jao.embedding_bag, [table, PROBE_INDICES])
         arrays = [table[:2], table, PROBE_INDICES]
         yield Probe("embedding_bag, its gradient", dtype, table_gradient, arrays)
+    for bits in (8, 4, 2):
+        # With codes from 0 to the top, the scale is 1.
+        table = np.arange(8 * 256, dtype=np.float32).reshape(8, 256) * 7 % 2**bits
+        bag = functools.partial(quantised_bag, bits)
+        arrays = [jao.QuantizedTable.quantize(table, bits).to_torch(), PROBE_INDICES]
+        yield Probe(f"embedding_bag, {bits}-bit table", np.uint8, bag, arrays)
+
+
+def quantised_bag(bits, data, indices, implementation):
+    table = jao.QuantizedTable.from_torch(data, bits)
+    return jao.embedding_bag(table, indices, implementation=implementation)
 
 
 def sparse_gradient_probes():
@@ -232,6 +265,7 @@ OPERATORS = [
             bag_program("max", rectangular),
             weighted_bag_program(ragged),
             weighted_bag_program(rectangular),
+            quantised_bag_program(4),
         ],
         probes=bag_probes,
         draw_shape_call=draw_bag_call,

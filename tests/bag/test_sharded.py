@@ -2,9 +2,6 @@
 
 import functools
 import math
-import socket
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +15,10 @@ from jax_ascend_ops.core.implementations import IMPLEMENTATIONS
 from jax_ascend_ops.testing.comparison import EXACT, Tolerance
 from tests.bag import oracle
 from tests.bag.support import MODES, draw_sharded_call, each_thorough
-from tests.core.meshes import AXIS_TYPES, collectives, mesh_of
+from tests.core.meshes import AXIS_TYPES, collectives, mesh_of, run_two_processes
 from tests.core.programs import CLOSE, with_gradients
 from tests.sampling import sample_product
-from tests.support import ACCELERATOR_KERNELS, CPU_KERNEL, ROOT, assert_matches, on_cpu_only, spec
+from tests.support import ACCELERATOR_KERNELS, CPU_KERNEL, assert_matches, on_cpu_only, spec
 
 pytestmark = on_cpu_only
 
@@ -177,19 +174,7 @@ def test_a_wrong_mesh(rows, change, message):
 
 @pytest.mark.thorough
 def test_two_processes():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "tests.bag.two_processes", str(port)]
-    options = {"cwd": ROOT, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    workers = [subprocess.Popen([*command, str(rank)], **options) for rank in range(2)]
-    try:
-        outputs = [worker.communicate(timeout=180)[0] for worker in workers]
-    finally:
-        for worker in workers:
-            worker.kill()
-    for worker, output in zip(workers, outputs, strict=True):
-        assert worker.returncode == 0, output
+    for output in run_two_processes("tests.bag.two_processes"):
         assert "3 modes agree" in output
 
 

@@ -6,19 +6,12 @@ import sys
 import jax
 import numpy as np
 
+from tests.core.meshes import join_two_processes
+
 
 def main(port, rank):
-    address = f"127.0.0.1:{port}"
-    jax.config.update("jax_platforms", "cpu")
-    jax.distributed.initialize(
-        address,
-        num_processes=2,
-        process_id=rank,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=address,
-        initialization_timeout=90,
-    )
-    # Importing these creates the devices, which must happen after `initialize`.
+    join_two_processes(port, rank)
+    # Importing these creates the devices, which must happen after joining.
     import jax_ascend_ops as jao
     from tests.bag import oracle
     from tests.bag.support import draw_sharded_call

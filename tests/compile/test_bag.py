@@ -63,6 +63,44 @@ def test_bag(target, mode, width, dtype):
         assert_in_flight(program, tiling.rows_in_flight * row, min(64 * row, 24 * 1024))
 
 
+@pytest.mark.parametrize(
+    ("mode", "bits", "width"), [("sum", 8, 64), ("mean", 4, 512), ("sum", 2, 128)]
+)
+def test_quantised_bag(target, mode, bits, width):
+    if not target.is_gpu:
+        pytest.skip("only a GPU has this kernel")
+
+    def quantised(data, *lists, implementation):
+        table = jao.QuantizedTable.from_torch(data, bits)
+        return bag(mode, table, *lists, implementation=implementation)
+
+    data = spec((5_000_001, width * bits // 8 + (8 if bits == 8 else 4)), jnp.uint8)
+    _, *lists = bag_operands(mode, data.shape, jnp.float32)
+    program, _ = compile_kernel(target, quantised, data, *lists)
+    assert program.temporary_bytes < 4 * MB
+
+
+def test_a_step_on_many_tables_works_in_place(target):
+    if not target.is_gpu:
+        pytest.skip("only a GPU has this kernel")
+    optimizer = jao.optim.adam(rowwise=True)
+
+    def make():
+        tables = jao.EmbeddingTables.from_arrays([jnp.zeros((500_001, 64), jnp.bfloat16)] * 26)
+        return tables, optimizer.init(tables)
+
+    def train(*arrays, implementation):
+        trained, batch = jax.tree.unflatten(structure, arrays[:-2]), arrays[-2:]
+        y = trained[0].lookup(*batch, implementation=implementation)
+        options = {"key": jax.random.key(0), "implementation": implementation}
+        return jax.tree.leaves(optimizer.step(*trained, jnp.tanh(y), *batch, **options))
+
+    arrays, structure = jax.tree.flatten(jax.eval_shape(make))
+    batch = spec((2**12,), jnp.int32), spec((26 * 16 + 1,), jnp.int32)
+    program, _ = compile_kernel(target, train, *arrays, *batch, donated=len(arrays))
+    assert program.temporary_bytes < 8 * MB
+
+
 def test_float32_weights_on_a_16_bit_table_with_negative_padding(target):
     def weighted(table, indices, weights, implementation):
         options = {"mode": "sum", "skip_negative": True, "implementation": implementation}

@@ -1,7 +1,11 @@
 """Meshes of CPU devices, and what a compiled program exchanges between them."""
 
 import math
+import pathlib
 import re
+import socket
+import subprocess
+import sys
 
 import jax
 from jax.sharding import AxisType
@@ -25,3 +29,35 @@ def collectives(compiled):
         for types, kind in found
         for shape in re.findall(r"\[(.*?)\]", types)
     ]
+
+
+def run_two_processes(module):
+    """Runs `python -m module PORT RANK` for both ranks, which must succeed. Returns their outputs."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command, root = [sys.executable, "-m", module, str(port)], pathlib.Path(__file__).parents[2]
+    options = {"cwd": root, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    workers = [subprocess.Popen([*command, str(rank)], **options) for rank in range(2)]
+    try:
+        outputs = [worker.communicate(timeout=180)[0] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    for worker, output in zip(workers, outputs, strict=True):
+        assert worker.returncode == 0, output
+    return outputs
+
+
+def join_two_processes(port, rank):
+    """What each of those processes calls first. It speaks only to this machine."""
+    address = f"127.0.0.1:{port}"
+    jax.config.update("jax_platforms", "cpu")
+    jax.distributed.initialize(
+        address,
+        num_processes=2,
+        process_id=rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+        initialization_timeout=90,
+    )

@@ -176,6 +176,7 @@ class OperatorUnderTest:
             `infer_shapes` does not accept.
         shape_examples: Pairs of arguments of `infer_shapes`, and its result.
         shape_errors: Pairs of arguments of `infer_shapes`, and a pattern of the error message.
+        method: The public method that runs it, for an operator that is no function.
         variants: Other public functions that run the same operator and share its shape rule.
         transformed_like: An operator with the same code path and derivative rule, which the tests
             of transformations run in the place of this one.
@@ -192,6 +193,7 @@ class OperatorUnderTest:
     draw_shape_call: Callable[..., ShapeCall] | None
     shape_examples: Sequence[tuple[Mapping[str, object], Mapping[str, Shape]]] = ()
     shape_errors: Sequence[tuple[Mapping[str, object], str]] = ()
+    method: Callable[..., object] | None = None
     variants: tuple[str, ...] = ()
     transformed_like: str | None = None
     gpu_kernel_has_barriers: bool = False

@@ -23,8 +23,11 @@ def test_every_public_operator_is_described():
         if inspect.isfunction(function := getattr(module, name))
         and "implementation" in inspect.signature(function).parameters
     ]
-    described = [name for operator in OPERATORS for name in (operator.name, *operator.variants)]
+    functions = [operator for operator in OPERATORS if operator.method is None]
+    described = [name for operator in functions for name in (operator.name, *operator.variants)]
     assert sorted(described) == sorted(public)
+    for method in filter(None, (operator.method for operator in OPERATORS)):
+        assert "implementation" in inspect.signature(method).parameters
 
 
 def test_the_described_operators_are_those_with_check_cases():

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ascend_ops.bag.bags import Bags, pooled_dtype, take_rows
+from jax_ascend_ops.bag.bags import Bags, by_sample, pooled_dtype, take_rows
 from jax_ascend_ops.bag.kernels.arithmetic import RowPooling
 from jax_ascend_ops.bag.options import ForwardAttributes, Mode, knobs_among
+from jax_ascend_ops.bag.packing import Packing, row_width
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.operator import NOT_COMPILED_FOR_TPU, Backend
 from jax_ascend_ops.core.types import ArrayType
@@ -18,7 +19,7 @@ from jax_ascend_ops.pallas.backends.cpu.tiling import CpuTiling
 from jax_ascend_ops.pallas.bag import cpu, gpu, tpu
 from jax_ascend_ops.pallas.bag import tiling as tilings
 from jax_ascend_ops.pallas.bag_bounds.cpu import bounds_from_offsets
-from jax_ascend_ops.pallas.tiling import Tiling, require_elements
+from jax_ascend_ops.pallas.tiling import Declined, Tiling, require_elements
 
 
 def _bounds_tiling(
@@ -39,7 +40,7 @@ def _pooling(table: jax.Array, attributes: ForwardAttributes) -> tuple[RowPoolin
     mode, find_argmax = attributes["mode"], attributes["find_argmax"]
     partial = attributes.get("partial", False)
     pooling = RowPooling(mode, table.shape[0], attributes["padding_idx"], find_argmax, partial)
-    return pooling, [pooled_dtype(table.dtype, mode, partial)] + [np.dtype(np.int32)] * find_argmax
+    return pooling, [pooled_dtype(table.dtype, attributes)] + [np.dtype(np.int32)] * find_argmax
 
 
 def _cpu_tiling(
@@ -49,15 +50,17 @@ def _cpu_tiling(
     *,
     mode: Mode,
     table_is_computed: bool = False,
+    packing: Packing | None = None,
     **keywords: object,
 ) -> tilings.CpuBagTiling:
     return tilings.cpu_bag(
-        table.shape,
+        (table.shape[0], row_width(table, packing)),
         table.dtype,
         bags.indices.size,
         bags.num_bags,
         is_max=mode == "max",
         table_is_computed=table_is_computed,
+        codes_per_byte=1 if packing is None else packing.codes_per_byte,
         **knobs_among(keywords),
     )
 
@@ -71,19 +74,40 @@ def _run_on_cpu(
     pooling, dtypes = _pooling(table, attributes)
     if tiling.strategy == "gathered":
         table = take_rows(table, bags.indices.reshape(-1))
-    y, *argmax = cpu.pool_bags(pooling, dtypes, tiling, table, *bags)
+    packing, features = attributes.get("packing"), attributes.get("features", 1)
+    y, *argmax = cpu.pool_bags(
+        pooling, dtypes, tiling, table, *bags, packing=packing, features=features
+    )
     return y, argmax[0] if argmax else None
 
 
-def _accelerator_tiling(
-    make_tiling: Callable[..., Tiling],
+def _gpu_tiling(
     device: Device,
     table: ArrayType,
     bags: Bags,
+    *,
+    packing: Packing | None = None,
     **keywords: object,
-) -> Tiling:
+) -> tilings.GpuBagTiling:
+    sizes, knobs = (bags.indices.size, bags.num_bags), knobs_among(keywords)
+    if packing is None:
+        return tilings.gpu_bag(table.shape, table.dtype, *sizes, **knobs)
+    shape = table.shape[0], row_width(table, packing)
+    return tilings.gpu_packed_bag(shape, table.shape[1], packing.codes_per_byte, *sizes, **knobs)
+
+
+def _tpu_tiling(
+    device: Device,
+    table: ArrayType,
+    bags: Bags,
+    *,
+    packing: Packing | None = None,
+    **keywords: object,
+) -> tilings.TpuBagTiling:
+    if packing is not None:
+        raise Declined("it cannot read a quantised table")
     knobs = knobs_among(keywords)
-    return make_tiling(table.shape, table.dtype, bags.indices.size, bags.num_bags, **knobs)
+    return tilings.tpu_bag(table.shape, table.dtype, bags.indices.size, bags.num_bags, **knobs)
 
 
 def _run_on_accelerator(
@@ -98,21 +122,19 @@ def _run_on_accelerator(
     pooling, dtypes = _pooling(table, attributes)
     indices, bounds, weights = bags.flat()
     weights = None if weights is None else weights.astype(jnp.float32)
+    if "packing" in attributes:
+        pool_bags = functools.partial(pool_bags, packing=attributes["packing"])
     y, *argmax = pool_bags(
         pooling, dtypes, tiling, table, indices, bounds, weights, interpret=interpret
     )
-    return y, argmax[0] if argmax else None
+    return by_sample(y, attributes.get("features", 1)), argmax[0] if argmax else None
 
 
 CPU_BOUNDS = Backend(_bounds_tiling, _bounds)
 CPU = Backend(_cpu_tiling, _run_on_cpu, tilings.CPU_SWEEP)
-GPU = Backend(
-    functools.partial(_accelerator_tiling, tilings.gpu_bag),
-    functools.partial(_run_on_accelerator, gpu.pool_bags),
-    tilings.GPU_SWEEP,
-)
+GPU = Backend(_gpu_tiling, functools.partial(_run_on_accelerator, gpu.pool_bags), tilings.GPU_SWEEP)
 TPU = Backend(
-    functools.partial(_accelerator_tiling, tilings.tpu_bag),
+    _tpu_tiling,
     functools.partial(_run_on_accelerator, tpu.pool_bags),
     tilings.TPU_SWEEP,
     reason_to_avoid=NOT_COMPILED_FOR_TPU,

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.bag.bags import Bags
-from jax_ascend_ops.bag.index_gradients import IndexGradients, first_position_of_rows
+from jax_ascend_ops.bag.index_gradients import IndexGradients
 from jax_ascend_ops.bag.kernels.arithmetic import RowPooling, index_gradient
 from jax_ascend_ops.bag.options import GradientAttributes, knobs_among
 from jax_ascend_ops.core.device import Device
@@ -17,7 +17,8 @@ from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.operator import Backend
 from jax_ascend_ops.core.types import ArrayType
 from jax_ascend_ops.pallas.bag_gradient import tiling as tilings
-from jax_ascend_ops.pallas.bag_gradient.cpu import Operands, TableGradient
+from jax_ascend_ops.pallas.bag_gradient.cpu import dense_gradient, sparse_gradient
+from jax_ascend_ops.pallas.bag_gradient.cpu_terms import Operands, SortedTerms
 from jax_ascend_ops.pallas.bag_gradient.gpu import sum_runs
 from jax_ascend_ops.pallas.bag_weights_gradient import tiling as dot_tilings
 from jax_ascend_ops.pallas.bag_weights_gradient.cpu import dot_rows
@@ -43,6 +44,30 @@ def _cpu_tiling(
     )
 
 
+def sorted_terms(
+    tiling: tilings.CpuGradientTiling,
+    cotangent: jax.Array,
+    bags: Bags,
+    argmax: jax.Array | None,
+    *,
+    features: int = 1,
+    **attributes: Unpack[GradientAttributes],
+) -> SortedTerms:
+    """The gradient's terms, for a CPU kernel that sums them by row."""
+    table_rows = attributes["table_rows"]
+    return SortedTerms(
+        tiling,
+        index_gradient,
+        RowPooling("sum", table_rows, padding_idx=None, find_argmax=False, partial=False),
+        Operands(cotangent, bags.indices, bags.bounds, bags.weights, argmax),
+        table_rows,
+        attributes["padding_idx"],
+        is_mean=attributes["mode"] == "mean",
+        by_frequency=attributes["scale_grad_by_freq"],
+        features=features,
+    )
+
+
 def _run_on_cpu(
     tiling: tilings.CpuGradientTiling,
     cotangent: jax.Array,
@@ -52,18 +77,8 @@ def _run_on_cpu(
     is_dense: bool,
     **attributes: Unpack[GradientAttributes],
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
-    table_rows = attributes["table_rows"]
-    kernel = TableGradient(
-        tiling,
-        index_gradient,
-        RowPooling("sum", table_rows, padding_idx=None, find_argmax=False, partial=False),
-        Operands(cotangent, bags.indices, bags.bounds, bags.weights, argmax),
-        table_rows,
-        attributes["padding_idx"],
-        is_mean=attributes["mode"] == "mean",
-        by_frequency=attributes["scale_grad_by_freq"],
-    )
-    return kernel.dense() if is_dense else kernel.sparse()
+    terms = sorted_terms(tiling, cotangent, bags, argmax, **attributes)
+    return dense_gradient(terms) if is_dense else sparse_gradient(terms)
 
 
 def _cpu_weights_tiling(
@@ -103,9 +118,15 @@ def _gpu_tiling(
     )
 
 
+def _sort_by_row(gradients: IndexGradients) -> tuple[jax.Array, jax.Array]:
+    """The rows in ascending order, and their positions, which ascend within each row."""
+    return lax.sort_key_val(gradients.rows, iota(gradients.rows.size), is_stable=True)
+
+
 def _gpu_segment_sum(
     tiling: tilings.GpuGradientTiling,
     gradients: IndexGradients,
+    order: jax.Array,
     targets: jax.Array,
     num_targets: int,
     dtype: np.dtype,
@@ -113,9 +134,8 @@ def _gpu_segment_sum(
 ) -> jax.Array:
     """[num_targets, D]: the per-index gradients summed by target. Target `num_targets` is skipped.
 
-    XLA sorts the positions by target, and the kernel sums each run of equal targets.
+    Position `order[k]` has the target `targets[k]`, and equal targets are adjacent.
     """
-    targets, order = lax.sort((targets, iota(targets.size)), num_keys=1, is_stable=True)
     factors = None if gradients.factors is None else take(gradients.factors, order)
     return sum_runs(
         index_gradient,
@@ -139,8 +159,8 @@ def _gpu_dense(
     **attributes: Unpack[GradientAttributes],
 ) -> jax.Array:
     gradients = IndexGradients.of(cotangent, bags, argmax, **attributes)
-    rows, table_rows = gradients.rows, attributes["table_rows"]
-    return _gpu_segment_sum(tiling, gradients, rows, table_rows, cotangent.dtype, interpret)
+    (rows, order), table_rows = _sort_by_row(gradients), attributes["table_rows"]
+    return _gpu_segment_sum(tiling, gradients, order, rows, table_rows, cotangent.dtype, interpret)
 
 
 def _gpu_sparse(
@@ -153,12 +173,14 @@ def _gpu_sparse(
     **attributes: Unpack[GradientAttributes],
 ) -> tuple[jax.Array, jax.Array]:
     gradients = IndexGradients.of(cotangent, bags, argmax, **attributes)
-    rows, table_rows, size = gradients.rows, attributes["table_rows"], bags.indices.size
+    table_rows, size = attributes["table_rows"], bags.indices.size
+    rows, order = _sort_by_row(gradients)
     # Each gradient is added at the first position that names the same row.
-    firsts = take(first_position_of_rows(rows, table_rows), rows)
+    starts_run = jnp.pad(rows[1:] != rows[:-1], (1, 0), constant_values=True)
+    firsts = take(order, lax.cummax(jnp.where(starts_run, iota(size), 0)))
     firsts = jnp.where(rows < table_rows, firsts, int32(size))
-    totals = _gpu_segment_sum(tiling, gradients, firsts, size, cotangent.dtype, interpret)
-    return jnp.where(firsts == iota(size), rows, int32(table_rows)), totals
+    totals = _gpu_segment_sum(tiling, gradients, order, firsts, size, cotangent.dtype, interpret)
+    return jnp.full(size, int32(table_rows)).at[firsts].set(rows, mode="drop"), totals
 
 
 CPU_DENSE, CPU_SPARSE = (

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.bag.bags import NO_POSITION, Bags, in_table, pooled_dtype, take_rows
+from jax_ascend_ops.bag.bags import NO_POSITION, Bags, by_sample, in_table, pooled_dtype, take_rows
 from jax_ascend_ops.bag.options import ForwardAttributes, Mode
+from jax_ascend_ops.bag.packing import Packing, row_width
 from jax_ascend_ops.bag.xla.folds import Fold, Gathered, Reducer, Strategy, XlaBagTiling
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.device import Device
@@ -34,6 +35,7 @@ def _make_tiling(
     bags: Bags,
     *,
     mode: Mode,
+    packing: Packing | None = None,
     strategy: Strategy | None = None,
     group: int | None = None,
     chunk: int | None = None,
@@ -41,7 +43,7 @@ def _make_tiling(
 ) -> XlaBagTiling:
     if is_empty(*table.shape, *bags.indices.shape, bags.num_bags):
         return XlaBagTiling("empty")
-    length, width, positions = bags.indices.shape[-1], table.shape[1], bags.indices.size
+    length, width, positions = bags.indices.shape[-1], row_width(table, packing), bags.indices.size
     group = group or _group_size(device, table, bags, mode)
     # "columns" is the only strategy that needs no communication when the bags are sharded.
     by_columns = is_static(length) and (length <= _MAX_LENGTH_BY_COLUMNS or device.partitioned)
@@ -72,8 +74,10 @@ def _pool(
 ) -> tuple[jax.Array, jax.Array | None]:
     mode, padding_idx = attributes["mode"], attributes["padding_idx"]
     find_argmax, partial = attributes["find_argmax"], attributes.get("partial", False)
+    packing, features = attributes.get("packing"), attributes.get("features", 1)
     if tiling.strategy == "empty":
-        return _pool_nothing(table, bags, mode, padding_idx, find_argmax, partial)
+        y = by_sample(_pool_nothing(table, bags, attributes), features)
+        return y, jnp.full(y.shape, -1, jnp.int32) if find_argmax else None
     if tiling.strategy != "columns":
         bags = Bags(*bags.flat())
     reduce = Reducer(tiling, table, bags, padding_idx, partial)
@@ -83,30 +87,22 @@ def _pool(
     sum_dtype = floats.accumulator_dtype(table.dtype)
 
     def weighted_rows(gathered: Gathered) -> jax.Array:
-        rows = gathered.rows.astype(sum_dtype)
+        rows = gathered.rows.astype(sum_dtype) if packing is None else packing.unpack(gathered.rows)
         return rows if gathered.weights is None else rows * gathered.weights.astype(sum_dtype)
 
     total = reduce(Fold(weighted_rows, jnp.add, sum_dtype.type(0), np.nan))
-    if partial:
-        return total, None
-    if mode == "mean":
+    if mode == "mean" and not partial:
         total = floats.divide(total, jnp.maximum(bags.sizes(padding_idx), 1)[:, None])
-    return total.astype(table.dtype), None
+    return by_sample(total.astype(pooled_dtype(table.dtype, attributes)), features), None
 
 
-def _pool_nothing(
-    table: jax.Array,
-    bags: Bags,
-    mode: Mode,
-    padding_idx: int | None,
-    find_argmax: bool,
-    partial: bool,
-) -> tuple[jax.Array, jax.Array | None]:
-    """The result when an operand has no elements. If the table has no rows, no index is valid."""
-    y = jnp.zeros((bags.num_bags, table.shape[1]), pooled_dtype(table.dtype, mode, partial))
-    if is_empty(table.shape[0]) and not partial:
-        y = jnp.where(bags.sizes(padding_idx)[:, None] > 0, jnp.nan, y)
-    return y, jnp.full(y.shape, -1, jnp.int32) if find_argmax else None
+def _pool_nothing(table: jax.Array, bags: Bags, attributes: ForwardAttributes) -> jax.Array:
+    """y when an operand has no elements. If the table has no rows, no index is valid."""
+    shape = bags.num_bags, row_width(table, attributes.get("packing"))
+    y = jnp.zeros(shape, pooled_dtype(table.dtype, attributes))
+    if is_empty(table.shape[0]) and not attributes.get("partial"):
+        y = jnp.where(bags.sizes(attributes["padding_idx"])[:, None] > 0, jnp.nan, y)
+    return y
 
 
 def _maximum(

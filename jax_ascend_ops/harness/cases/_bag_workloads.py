@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 import jax_ascend_ops as jao
 from jax_ascend_ops.bag.options import Mode
+from jax_ascend_ops.bag.packing import Packing
 from jax_ascend_ops.core.device import local_device
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.types import Array
@@ -25,6 +26,19 @@ if TYPE_CHECKING:
 _ResultAndGradient = tuple[jax.Array, tuple[jax.Array, ...]]
 
 
+def zipf_rows(rng: np.random.Generator, rows: int, count: int) -> np.ndarray:
+    """int32 [count], by Zipf's law with exponent 1. The popular rows are scattered."""
+    ranks = (rows ** rng.random(count)).astype(np.int64)
+    return (ranks * 2_654_435_761 % rows).astype(np.int32)
+
+
+def packed_table(rng: np.random.Generator, rows: int, width: int, bits: int) -> np.ndarray:
+    """The bytes of a quantised table of normal values. Its rows repeat after some thousands."""
+    values = rng.standard_normal((min(rows, 4099), width), np.float32)
+    packed, _ = Packing(bits).pack(np, values)
+    return np.resize(packed, (rows, packed.shape[1]))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Inputs:
     """The inputs of one workload.
@@ -34,8 +48,9 @@ class _Inputs:
         lengths: How the lengths vary. "ragged" cuts the indices at uniformly random positions.
             "2-D" makes all bags equal. "uneven" is log-normal with a sigma of 2. "one" gives one
             bag all but a thousandth of the indices.
-        rows: How the indices are distributed: "uniform"; "Zipf", with exponent 1 and the popular
-            rows scattered over the table; or "one", where all name the same row.
+        rows: How the indices are distributed: "uniform"; "Zipf"; or "one", where all name the same
+            row.
+        bits: Of a quantised table, whose bytes are then the first array.
         gradient: Which gradient of the table is timed with the forward pass, if any.
     """
 
@@ -47,6 +62,7 @@ class _Inputs:
     lengths: Literal["ragged", "2-D", "uneven", "one"] = "ragged"
     rows: Literal["uniform", "Zipf", "one"] = "uniform"
     weighted: bool = False
+    bits: int | None = None
     gradient: Literal["dense", "sparse"] | None = None
 
     @property
@@ -60,12 +76,18 @@ class _Inputs:
         if self.rows != "uniform":
             return None  # Caches serve the frequent rows, so the memory traffic is unknown.
         row, positions = self.width * np.dtype(self.dtype).itemsize, self.bags * self.length
+        if self.bits is not None:
+            return (Packing(self.bits).row_bytes(self.width) + 4) * positions + row * self.bags
         written = {"dense": self.table_rows + self.bags, "sparse": positions + self.bags}
         return (row + 4) * (positions + self.bags) + row * written.get(self.gradient or "", 0)
 
     def draw(self, rng: np.random.Generator, scale: int) -> Sequence[Sequence[jax.Array]]:
         rows, bags = self.table_rows * scale, self.bags * scale
-        table, positions = normal(rng, (rows, self.width), self.dtype), bags * self.length
+        positions = bags * self.length
+        if self.bits is None:
+            table = normal(rng, (rows, self.width), self.dtype)
+        else:
+            table = jnp.array(packed_table(rng, rows, self.width, self.bits))
 
         def one_set() -> list[Array]:
             indices = self._indices(rng, rows, positions)
@@ -78,12 +100,11 @@ class _Inputs:
                 arrays.append(normal(rng, (bags, self.width), self.dtype))
             return [table, *arrays]
 
-        return rotating(one_set, positions * self.width * table.dtype.itemsize, at_least=3)
+        return rotating(one_set, positions * table.shape[1] * table.dtype.itemsize, at_least=3)
 
     def _indices(self, rng: np.random.Generator, rows: int, positions: int) -> np.ndarray:
         if self.rows == "Zipf":
-            ranks = (rows ** rng.random(positions)).astype(np.int64)
-            return (ranks * 2_654_435_761 % rows).astype(np.int32)
+            return zipf_rows(rng, rows, positions)
         drawn = rng.integers(0, rows, 1 if self.rows == "one" else positions, np.int32)
         return np.resize(drawn, positions)
 
@@ -97,7 +118,7 @@ class _Inputs:
         return np.sort(np.append(cuts, 0)).astype(np.int32)
 
 
-def _plain_segment_ids(indices: jax.Array, offsets: jax.Array) -> tuple[jax.Array, jax.Array]:
+def plain_segment_ids(indices: jax.Array, offsets: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The bag of each position [N], and the length of each bag [B, 1]."""
     lengths = jnp.diff(offsets, append=len(indices))
     segment_ids = jnp.repeat(jnp.arange(len(offsets)), lengths, total_repeat_length=len(indices))
@@ -114,7 +135,7 @@ def _plain_bag(
     rows = table[indices].astype(jnp.float32)
     if offsets is None:
         return getattr(rows, mode)(1).astype(table.dtype)
-    segment_ids, lengths = _plain_segment_ids(indices, offsets)
+    segment_ids, lengths = plain_segment_ids(indices, offsets)
     if mode == "max":
         y = jax.ops.segment_max(rows, segment_ids, len(offsets), indices_are_sorted=True)
         return jnp.where(lengths > 0, y, 0).astype(table.dtype)
@@ -155,6 +176,35 @@ def _torch_bag(
     )
 
 
+def _our_packed_bag(
+    bits: int,
+    data: jax.Array,
+    indices: jax.Array,
+    offsets: jax.Array,
+    *,
+    implementation: ImplementationName | None,
+) -> jax.Array:
+    table = jao.QuantizedTable.from_torch(data, bits)
+    return jao.embedding_bag(table, indices, offsets, mode="sum", implementation=implementation)
+
+
+def _plain_packed_bag(
+    bits: int, data: jax.Array, indices: jax.Array, offsets: jax.Array
+) -> jax.Array:
+    rows, (segment_ids, _) = (
+        Packing(bits).unpack(data[indices]),
+        plain_segment_ids(indices, offsets),
+    )
+    return jax.ops.segment_sum(rows, segment_ids, len(offsets), indices_are_sorted=True)
+
+
+def _torch_packed_bag(
+    bits: int, torch: ModuleType, data: "Tensor", indices: "Tensor", offsets: "Tensor"
+) -> "Tensor":
+    name = f"embedding_bag_{'byte' if bits == 8 else f'{bits}bit'}_rowwise_offsets"
+    return getattr(torch.ops.quantized, name)(data, indices, offsets)
+
+
 def _with_dense_gradient(
     bag: Callable[..., jax.Array],
     table: jax.Array,
@@ -186,7 +236,7 @@ def _plain_sparse_gradient(
 ) -> _ResultAndGradient:
     size = len(indices)
     rows, inverse = jnp.unique(indices, return_inverse=True, size=size, fill_value=len(table))
-    segment_ids, _ = _plain_segment_ids(indices, offsets)
+    segment_ids, _ = plain_segment_ids(indices, offsets)
     values = jax.ops.segment_sum(cotangent[segment_ids], inverse, size)
     return _plain_bag("sum", table, indices, offsets), (rows, values)
 
@@ -211,7 +261,10 @@ def _workload(name: str, *, headline: bool = False, tuned: bool = False, **field
     ours: Callable[..., Any] = functools.partial(_our_bag, inputs.mode)
     plain: Callable[..., Any] = functools.partial(_plain_bag, inputs.mode)
     in_torch: Callable[..., Any] = functools.partial(_torch_bag, inputs.mode)
-    if inputs.gradient == "dense":
+    if inputs.bits is not None:
+        packed = _our_packed_bag, _plain_packed_bag, _torch_packed_bag
+        ours, plain, in_torch = (functools.partial(each, inputs.bits) for each in packed)
+    elif inputs.gradient == "dense":
         ours = functools.partial(_with_dense_gradient, ours)
         plain = functools.partial(_with_dense_gradient, plain)
     elif inputs.gradient == "sparse":
@@ -244,6 +297,11 @@ WORKLOADS = [
     _workload(", bfloat16", dtype=jnp.bfloat16, tuned=True),
     _workload(", Zipf", rows="Zipf"),
     _workload(", Zipf, bfloat16, width 64", rows="Zipf", dtype=jnp.bfloat16, width=64),
+    *(_workload(f", {bits}-bit", bits=bits, tuned=bits > 2) for bits in (8, 4, 2)),
+    *(
+        _workload(f", {bits}-bit, Zipf, width 64", bits=bits, rows="Zipf", width=64)
+        for bits in (8, 4)
+    ),
     _workload(", short bags", bags=16384, length=2),
     _workload(", long bags", bags=128, length=1024),
     _workload(", very uneven bags", lengths="uneven"),

@@ -12,8 +12,9 @@ from jax.typing import DTypeLike
 
 import jax_ascend_ops as jao
 from jax_ascend_ops.bag.options import Mode
+from jax_ascend_ops.bag.packing import Packing
 from jax_ascend_ops.core.implementations import ImplementationName
-from jax_ascend_ops.harness.cases._bag_workloads import WORKLOADS
+from jax_ascend_ops.harness.cases._bag_workloads import WORKLOADS, packed_table
 from jax_ascend_ops.harness.suite import Case, Suite, eager_call
 from jax_ascend_ops.testing.comparison import EXACT, Tolerance
 
@@ -32,6 +33,7 @@ class _BagCall:
         shape_2d: [B, L], for 2-D indices. It overrides `lengths`.
         tail: Turns on `include_last_offset`, with this many indices after the final offset.
         computed_table: Whether the table is computed in the same program as the bag.
+        bits: Of a quantised table, whose bytes are then the first array.
         sparse: Whether to call `embedding_bag_sparse_grad` instead of the forward pass.
     """
 
@@ -45,15 +47,17 @@ class _BagCall:
     padding_idx: int | None = None
     scale_grad_by_freq: bool = False
     computed_table: bool = False
+    bits: int | None = None
     sparse: bool = False
 
     def draw(self, rng: np.random.Generator) -> list[np.ndarray]:
         """The table and the indices, then the offsets and per-sample weights if there are any."""
         shape = self.shape_2d or (sum(self.lengths) + (self.tail or 0),)
-        arrays = [
-            rng.standard_normal(self.table_shape).astype(self.dtype),
-            rng.integers(0, self.table_shape[0], shape, np.int32),
-        ]
+        if self.bits is None:
+            table = rng.standard_normal(self.table_shape).astype(self.dtype)
+        else:
+            table = packed_table(rng, *self.table_shape, self.bits)
+        arrays = [table, rng.integers(0, self.table_shape[0], shape, np.int32)]
         if self.shape_2d is None:
             bounds = np.cumsum([0, *self.lengths], dtype=np.int32)
             arrays.append(bounds[:-1] if self.tail is None else bounds)
@@ -84,7 +88,8 @@ class _BagCall:
             "implementation": implementation,
         }
         if not self.sparse:
-            return jao.embedding_bag_with_aux(table, indices, offsets, **options)
+            weight = jao.QuantizedTable.from_torch(table, self.bits) if self.bits else table
+            return jao.embedding_bag_with_aux(weight, indices, offsets, **options)
         shape = (self.shape_2d[0] if self.shape_2d else len(self.lengths), self.table_shape[1])
         cotangent = np.cos(np.arange(np.prod(shape), dtype=np.float32)).reshape(shape)
         return jao.embedding_bag_sparse_grad(cotangent, table, indices, offsets, **options)
@@ -92,9 +97,9 @@ class _BagCall:
     def case(
         self, name: str, *, transformed: bool = False, tolerance: Tolerance = _SUM_TOLERANCE
     ) -> Case:
-        differentiable = (0, 2 if self.shape_2d else 3) if self.weighted else (0,)
+        differentiable = (0,) * (self.bits is None) + (2 if self.shape_2d else 3,) * self.weighted
         return Case(
-            f"{self.mode}, {np.dtype(self.dtype)}, {name}",
+            f"{self.mode}, {Packing(self.bits) if self.bits else np.dtype(self.dtype)}, {name}",
             self.run,
             self.draw,
             tolerance=EXACT if self.mode == "max" and not self.sparse else tolerance,
@@ -118,6 +123,9 @@ _BAG_CASES = [
     _BagCall("mean", (200, 64), np.float16, padding_idx=3).case("width 64"),
     _BagCall("sum", (30, 16), weighted=True).case("width 16"),
     _BagCall("max", (30, 32), jnp.bfloat16, lengths=(9, 0, 40, 25)).case("width 32"),
+    _BagCall("sum", (9, 128), bits=8, weighted=True, padding_idx=1).case("weights, padding"),
+    _BagCall("mean", (9, 64), bits=4).case("width 64"),
+    _BagCall("sum", (9, 300), bits=2, shape_2d=(3, 4)).case("2-D, wide rows"),
     _BagCall("mean", (4, 128), lengths=(), tail=2).case("no bags"),
     _BagCall("mean", (4, 128), shape_2d=(3, 0)).case("2-D, no indices"),
     _BagCall("max", (4, 0)).case("no columns"),

@@ -22,6 +22,13 @@ class Bounds(NamedTuple):
     bags: int
     positions: int
 
+    def result_row(self, bag: jax.Array, features: int) -> jax.Array:
+        """The row of y for `bag`, if the bags are ordered by feature and y's rows by sample."""
+        if features == 1:
+            return bag
+        samples = np.int32(self.bags // features)
+        return lax.rem(bag, samples) * np.int32(features) + lax.div(bag, samples)
+
     def start(self, bag: jax.Array) -> jax.Array:
         """The first position of `bag`. For `bag == bags`, the end of the last one."""
         return bag * np.int32(self.positions // self.bags) if self.ref is None else self.ref[bag]

@@ -35,6 +35,22 @@ def store(tiles: ColumnTiles, ref: jax.Ref, row: Index, tile: Index, lanes: jax.
         ref[row, piece] = part.astype(ref.dtype)
 
 
+def column_numbers(tiles: ColumnTiles, tile: Index) -> jax.Array:
+    """int32 [lanes]: the column that each lane of a tile holds."""
+    columns = np.arange(tiles.lanes, dtype=np.int32)
+    if tiles.columns != tiles.lanes:
+        columns[tiles.lanes // 2 :] -= tiles.lanes - tiles.columns
+    return jnp.asarray(columns) + _first_column(tiles, tile)
+
+
+def store_once(tiles: ColumnTiles, ref: jax.Ref, row: Index, tile: Index, lanes: jax.Array) -> None:
+    """`store` for an update in place. It keeps the columns that the tile before has updated."""
+    if tiles.width % tiles.columns:
+        is_new = column_numbers(tiles, tile) >= tile * np.int32(tiles.columns)
+        lanes = lax.select(is_new, lanes, load(tiles, ref, row, tile))
+    store(tiles, ref, row, tile, lanes)
+
+
 def prefetch(tiles: ColumnTiles, ref: jax.Ref, row: Index, tile: Index) -> None:
     primitives.prefetch(ref.at[row, pl.ds(_first_column(tiles, tile), tiles.columns)])
 
