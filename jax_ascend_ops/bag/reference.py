@@ -93,7 +93,7 @@ def _dequantise(rows: jax.Array, bits: int) -> jax.Array:
         for at in (size, size + dtype.itemsize)
     )
     first_bits = iota(size * (8 // bits)) * bits
-    codes = (rows[:, first_bits // 8].astype(jnp.int32) >> first_bits % 8) % 2**bits
+    codes = (rows[:, first_bits // 8].astype(jnp.int32) >> first_bits[None] % 8) % 2**bits
     return codes.astype(jnp.float32) * scale[:, None] + bias[:, None]
 
 

@@ -155,7 +155,8 @@ def split_first_axis(x: jax.Array, mesh: Mesh | AbstractMesh, axes: tuple[str, .
     """Reshards `x` over those of `axes` that are explicit: `shard_map` does only the others."""
     if not mesh.explicit_axes:
         return x
-    spec = PartitionSpec(tuple(axis for axis in axes if axis in mesh.explicit_axes))
+    explicit = tuple(axis for axis in axes if axis in mesh.explicit_axes)
+    spec = PartitionSpec(explicit) if explicit else PartitionSpec()  # x may be a scalar.
     return jax.sharding.reshard(x, NamedSharding(mesh, spec))
 
 

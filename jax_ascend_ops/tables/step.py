@@ -84,7 +84,7 @@ step_in_place = jax.jit(_step, static_argnames="plan", donate_argnums=0)
 
 
 def _next(count: jax.Array) -> jax.Array:
-    return jnp.minimum(count, jnp.iinfo(jnp.int32).max - 1) + 1  # It stops there, and does not wrap.
+    return jnp.minimum(count, jnp.iinfo(jnp.int32).max - 1) + 1  # It must not wrap.
 
 
 def _scalars(

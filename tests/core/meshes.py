@@ -32,7 +32,7 @@ def collectives(compiled):
 
 
 def run_two_processes(module):
-    """Runs `python -m module PORT RANK` for both ranks, which must succeed. Returns their outputs."""
+    """Runs `python -m module PORT RANK` for both ranks, and returns their outputs."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

@@ -46,6 +46,8 @@ def declared_strategies():
     """Each pair of a tiling class in the package and a value of its `strategy`."""
     declared = set()
     for found in pkgutil.walk_packages(jao.__path__, f"{jao.__name__}."):
+        if found.name == "jax_ascend_ops.nnx":  # It needs Flax.
+            continue
         for _, cls in inspect.getmembers(importlib.import_module(found.name), inspect.isclass):
             if cls.__module__ == found.name and "strategy" in inspect.get_annotations(cls):
                 annotation = typing.get_type_hints(cls)["strategy"]

@@ -1,6 +1,7 @@
-"""The benchmarks of `EmbeddingTables`. A step's time includes its lookup.
+"""The benchmarks of `EmbeddingTables`.
 
-With `bench --scale`, the tables grow and the batch does not.
+A step includes its lookup, and its cotangent is y itself, as for the loss |y|² / 2. With
+`bench --scale`, the tables grow and the batch does not.
 """
 
 import dataclasses
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _Rule = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
-_RATE, _EPS, _B1, _B2 = 0.01, 1e-8, 0.9, 0.999
+_EPS, _B1, _B2 = 1e-8, 0.9, 0.999
 _TOLERANCE = Tolerance(ulps=4, absolute=1e-4, of_largest=1e-5)
 
 
@@ -36,7 +37,7 @@ class _Model:
     """Equal float32 tables, each read by one feature, with ragged bags of a mean `length`.
 
     A workload's arrays are the leaves of the tables, then for a step those of the optimiser's
-    state and the cotangent, and last the indices and offsets.
+    state, and last the indices and offsets.
     """
 
     tables: int = 26
@@ -80,14 +81,17 @@ class _Model:
             cuts = np.sort(rng.integers(0, per_table, (self.tables, self.samples)), axis=1)
             cuts[:, 0] = 0
             offsets = np.append(cuts + per_table * np.arange(self.tables)[:, None], size)
-            cotangent = [normal(rng, (self.samples, self.tables * self.width))] if rule else []
-            return [*kept, *cotangent, indices.astype(np.int32), offsets.astype(np.int32)]
+            return [*kept, indices.astype(np.int32), offsets.astype(np.int32)]
 
         return rotating(one_set, self.positions * self.width * 4, at_least=3)
 
 
+def _rate(rule: _Rule | None) -> float:
+    return 1e-5 if rule == "sgd" else 0.01  # With more, SGD would diverge on the frequent rows.
+
+
 def _optimizer(rule: _Rule) -> jao.optim.Optimizer:
-    return getattr(jao.optim, rule)(_RATE)
+    return getattr(jao.optim, rule)(_rate(rule))
 
 
 def _ours(
@@ -95,40 +99,29 @@ def _ours(
 ) -> PyTree:
     leaves, structure = jax.tree.flatten(model.pytree(rule, len(arrays[0]) // model.tables))
     tables, *state = jax.tree.unflatten(structure, arrays[: len(leaves)])
-    *cotangent, indices, offsets = arrays[len(leaves) :]
-    y = tables.lookup(indices, offsets, implementation=implementation)
+    batch = arrays[-2], arrays[-1]
+    y = tables.lookup(*batch, implementation=implementation)
     if rule is None:
         return y
-    trained = _optimizer(rule).step(
-        tables, state[0], _after(y, *cotangent), indices, offsets, implementation=implementation
-    )
-    return *jax.tree.leaves(trained), y
-
-
-def _after(y: jax.Array, cotangent: jax.Array) -> jax.Array:
-    """In training the cotangent depends on y, so the lookup ends before the tables change."""
-    return jax.lax.optimization_barrier((y, cotangent))[1]
+    trained = _optimizer(rule).step(tables, state[0], y, *batch, implementation=implementation)
+    return jax.tree.leaves(trained)
 
 
 def _plain(model: _Model, rule: _Rule | None, stack: jax.Array, *arrays: jax.Array) -> PyTree:
     """The tables are stacked here too. A loop over them takes far longer to compile."""
-    *others, indices, offsets = arrays
-    shape = model.tables, model.samples, model.width
+    *state, indices, offsets = arrays
     bags, _ = plain_segment_ids(indices, offsets[:-1])
     rows = indices + bags // model.samples * (len(stack) // model.tables)
     y = jax.ops.segment_sum(stack[rows], bags, len(offsets) - 1, indices_are_sorted=True)
-    y = y.reshape(shape).swapaxes(0, 1).reshape(model.samples, -1)
     if rule is None:
-        return y
-    count, *slots, cotangent = others
-    by_bag = _after(y, cotangent).reshape(shape[1], shape[0], -1).swapaxes(0, 1)
-    g = by_bag.reshape(-1, model.width)[bags]
+        return y.reshape(model.tables, model.samples, -1).swapaxes(0, 1).reshape(model.samples, -1)
+    (count, *slots), g = state, y[bags]
     if rule != "sgd":
         rows, inverse = jnp.unique(rows, return_inverse=True, size=len(rows), fill_value=len(stack))
         g = jax.ops.segment_sum(g, inverse, len(rows))
     direction, new = _plain_rule(rule, g, [slot[rows] for slot in slots], count + 1)
     slots = [slot.at[rows].set(x, mode="drop") for slot, x in zip(slots, new, strict=True)]
-    return stack.at[rows].add(-_RATE * direction, mode="drop"), count + 1, *slots, y
+    return stack.at[rows].add(-_rate(rule) * direction, mode="drop"), count + 1, *slots
 
 
 def _plain_rule(
@@ -157,21 +150,20 @@ def _fbgemm(
     module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
         [(model.rows, model.width, *place)] * model.tables,
         optimizer=tbe.OptimType["ADAM" if rule == "adam" else f"EXACT_{(rule or 'sgd').upper()}"],
-        learning_rate=_RATE,
+        learning_rate=_rate(rule),
         bounds_check_mode=tbe.BoundsCheckMode.NONE,  # Its fastest setting, though ours checks.
     )
     for table, values in zip(
         module.split_embedding_weights(), stack.split(model.rows), strict=True
     ):
         table.copy_(values)
-    batches = itertools.cycle([(x[-3], x[-2].long(), x[-1].long()) for x in sets])
+    batches = itertools.cycle([(x[-2].long(), x[-1].long()) for x in sets])
 
     def run() -> "Tensor":
-        cotangent, indices, offsets = next(batches)
         with torch.set_grad_enabled(rule is not None):
-            y = module(indices, offsets)
+            y = module(*next(batches))
         if rule is not None:
-            y.backward(cotangent)
+            y.backward(y.detach())
         return y
 
     return run
@@ -187,21 +179,20 @@ def _pytorch(
     if rule is not None:
         tables = [table.clone().requires_grad_() for table in tables]
         name = {"sgd": "SGD", "adagrad": "Adagrad", "adam": "SparseAdam"}[rule]
-        optimizer = getattr(torch.optim, name)(tables, lr=_RATE)
+        optimizer = getattr(torch.optim, name)(tables, lr=_rate(rule))
 
     def by_table(indices: "Tensor", offsets: "Tensor") -> list[tuple["Tensor", "Tensor"]]:
         starts = offsets[:-1].reshape(model.tables, -1)
         return list(zip(indices.reshape(model.tables, -1), starts - starts[:, :1], strict=True))
 
-    batches = itertools.cycle([(x[-3], by_table(x[-2], x[-1])) for x in sets])
+    batches = itertools.cycle([by_table(x[-2], x[-1]) for x in sets])
     bag = functools.partial(torch.nn.functional.embedding_bag, mode="sum", sparse=True)
 
     def run() -> "Tensor":
-        cotangent, bags = next(batches)
-        pairs = zip(tables, bags, strict=True)
+        pairs = zip(tables, next(batches), strict=True)
         y = torch.cat([bag(indices, table, offsets) for table, (indices, offsets) in pairs], 1)
         if rule is not None:
-            y.backward(cotangent)
+            y.backward(y.detach())
             with torch.sparse.check_sparse_tensor_invariants(False):
                 optimizer.step()
             optimizer.zero_grad()

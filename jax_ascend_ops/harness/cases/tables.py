@@ -11,9 +11,11 @@ from jax.typing import DTypeLike
 
 import jax_ascend_ops as jao
 from jax_ascend_ops.core.implementations import ImplementationName
+from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.harness.cases import _table_workloads
 from jax_ascend_ops.harness.cases._bag_workloads import packed_table
 from jax_ascend_ops.harness.suite import Case, Suite
+from jax_ascend_ops.tables.update import APPLY
 from jax_ascend_ops.testing.comparison import Tolerance
 
 _TOLERANCE = Tolerance(ulps=2, absolute=2e-5)
@@ -110,9 +112,8 @@ class _Model:
                 tables, state = optimizer.step(tables, state, cotangent, key=key, **options)
             else:
                 grad = tables.sparse_grad(cotangent, **options)
-                tables, state = optimizer.apply(
-                    tables, state, grad, key=key, implementation=implementation
-                )
+                request: Any = Request.of(implementation).for_step(APPLY)  # It has no GPU kernel.
+                tables, state = optimizer.apply(tables, state, grad, implementation=request)
             return tables.to_arrays(), [state.of_table(t) for t in range(len(self.tables))]
 
         return Case(f"{name}, {self.mode}", step, self.draw, _TOLERANCE, transformed=transformed)
