@@ -188,5 +188,6 @@ def pool_bags(
         inputs=[_Inputs._make((table, View.flat(indices), bounds, View.flat(weights)))],
         outputs=[[jax.ShapeDtypeStruct((num_bags, tiles.width), dtype) for dtype in out_dtypes]],
         scratch=[segment_states],
+        contracts=packing is not None,  # Decoding is then one fused multiply-add.
     )
     return results

@@ -56,10 +56,15 @@ class PackedRows(NamedTuple):
             primitives.prefetch(self._trailer(table, row))
 
     def load(self, table: jax.Ref, row: Index, tile: Index) -> jax.Array:
-        trailer = self._trailer(table, row)[...].reshape(2, -1)
-        trailer = lax.bitcast_convert_type(trailer, self.packing.scale_dtype).astype(jnp.float32)
+        dtype = self.packing.scale_dtype
+        # Loaded apart, each can be broadcast straight from memory.
+        scale, bias = (
+            lax.bitcast_convert_type(self._trailer(table, row)[pl.ds(at, dtype.itemsize)], dtype)
+            for at in (0, dtype.itemsize)
+        )
         code_bytes = rows.load(self._byte_tiles, table, row, tile).astype(jnp.int32)
-        return lax.concatenate(self.packing.decode(code_bytes, trailer[0], trailer[1]), 0)
+        planes = self.packing.decode(code_bytes, scale.astype("float32"), bias.astype("float32"))
+        return lax.concatenate(planes, 0)
 
     def in_column_order(self, lanes: jax.Array) -> jax.Array:
         return lanes.reshape(self.packing.codes_per_byte, -1).T.reshape(-1)

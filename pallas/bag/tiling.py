@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from jax_ascend_ops.pallas.backends.cpu import host
 from jax_ascend_ops.pallas.backends.cpu.tiling import (
     ColumnTiles,
     CpuTiling,
@@ -81,7 +82,7 @@ def cpu_bag(
     *,
     is_max: bool,
     table_is_computed: bool,
-    codes_per_byte: int = 1,
+    codes_per_byte: int | None = None,
     columns: int | None = None,
     bags_per_block: int | None = None,
     prefetch_rows: int | None = None,
@@ -89,10 +90,13 @@ def cpu_bag(
     segment: int = 4096,
     threads: int | None = None,
 ) -> CpuBagTiling:
+    """`codes_per_byte` is None unless the table is quantised."""
     require_work(table_shape, positions, bags)
-    # Max mode keeps a sort key beside each value, so half as many columns fit in the registers.
-    tiles = ColumnTiles.of(table_shape[1], columns or register_columns(dtype) // (1 + is_max))
-    if tiles.columns % codes_per_byte:
+    # Max mode keeps a sort key beside each value, and decoding needs registers too. Then half as
+    # many columns fit.
+    is_tight = is_max or (codes_per_byte is not None and not host.has_512_bit_vectors())
+    tiles = ColumnTiles.of(table_shape[1], columns or register_columns(dtype) // (1 + is_tight))
+    if tiles.columns % (codes_per_byte or 1):
         raise Declined(f"a tile's codes must fill whole bytes; got {tiles.columns} columns")
     cost = (positions + bags) * row_cost(table_shape[1], dtype)
     reads_few_rows = (

@@ -60,7 +60,7 @@ def _cpu_tiling(
         bags.num_bags,
         is_max=mode == "max",
         table_is_computed=table_is_computed,
-        codes_per_byte=1 if packing is None else packing.codes_per_byte,
+        codes_per_byte=None if packing is None else packing.codes_per_byte,
         **knobs_among(keywords),
     )
 
