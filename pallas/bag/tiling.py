@@ -65,8 +65,12 @@ def row_cost(width: int, dtype: np.dtype) -> int:
 
 
 def prefetch_distance(tiles: ColumnTiles, dtype: np.dtype) -> int:
-    """How many rows ahead to prefetch, so that about 4 KiB are in flight."""
-    return min(max(4096 // (tiles.columns * dtype.itemsize), 10), 32)
+    """How many rows ahead to prefetch, so that about 4 KiB are in flight.
+
+    Zen 5 can wait for many more cache misses at once, and was measured fastest with 12 KiB.
+    """
+    bytes_in_flight, most_rows = (12288, 48) if host.processor().name == "znver5" else (4096, 32)
+    return min(max(bytes_in_flight // (tiles.columns * dtype.itemsize), 10), most_rows)
 
 
 def register_columns(dtype: np.dtype) -> int:

@@ -1,5 +1,6 @@
 """The table's gradient on a CPU, dense and sparse. `cpu_terms` has the stages that sort."""
 
+import dataclasses
 import functools
 
 import jax
@@ -44,6 +45,7 @@ def dense_gradient(terms: SortedTerms) -> jax.Array:
 
 def sparse_gradient(terms: SortedTerms) -> tuple[jax.Array, jax.Array]:
     """Each row and its sum at the row's first position, and V and zeros at the others."""
+    terms = dataclasses.replace(terms, needs_positions=True)
     tiling, size = terms.tiling, terms.size
 
     def find_first_positions(block: jax.Array, refs: Inputs, out: object, scratch: Scratch) -> None:

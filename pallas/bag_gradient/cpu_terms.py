@@ -49,7 +49,7 @@ Inputs = Operands[jax.Ref]
 
 class Scratch(NamedTuple):
     sort: SortScratch
-    cotangent_row: jax.Ref  # [N], for each position
+    cotangent_row: jax.Ref  # [N], for each position; None unless positions are sorted
     mean_cotangent: jax.Ref  # [B, D], divided by the bags' sizes; None unless `is_mean`
 
 
@@ -59,10 +59,11 @@ class SortedTerms:
 
     Attributes:
         term: `((cotangent row, argmax row), (factor, position))` gives what a position adds to its
-            row. The argmax and the factor may be None.
+            row. The factor may be None, and so may the argmax together with the position.
         summing: The arithmetic that sums a row's terms.
         by_frequency: Whether each factor is divided by the number of its row's terms.
         features: As for the forward pass, whose results the cotangent's rows match.
+        needs_positions: Whether the last stages read the sorted positions themselves.
     """
 
     tiling: CpuGradientTiling
@@ -74,6 +75,7 @@ class SortedTerms:
     is_mean: bool
     by_frequency: bool = False
     features: int = 1
+    needs_positions: bool = False
 
     @property
     def size(self) -> int:
@@ -88,6 +90,12 @@ class SortedTerms:
     def sort(self) -> RadixSort:
         tiling = self.tiling
         return RadixSort(self.size, tiling.passes, tiling.digit_bits, tiling.positions_per_block)
+
+    @property
+    def _sorts_positions(self) -> bool:
+        """If not, each key's value is its row of the cotangent, which saves a random load."""
+        operands = self.operands
+        return self.needs_positions or operands.weights is not None or operands.argmax is not None
 
     @property
     def _num_bags(self) -> int:
@@ -118,7 +126,8 @@ class SortedTerms:
             mean_cotangent = jax.ShapeDtypeStruct(operands.cotangent.shape, self.sum_dtype)
         stages.append(stage(self._write_sort_keys, self.sort.blocks))
         stages += self.sort.stages(lambda *refs: refs[-1].sort)
-        cotangent_row = jax.ShapeDtypeStruct((self.size,), jnp.int32)
+        by_position = jax.ShapeDtypeStruct((self.size,), jnp.int32)
+        cotangent_row = by_position if self._sorts_positions else None
         flat = {"indices": View.flat(operands.indices), "weights": View.flat(operands.weights)}
         return launch(
             [*stages, *last_stages],
@@ -159,36 +168,41 @@ class SortedTerms:
             if self.padding_idx is not None:
                 contributes &= index != self.padding_idx
             key = lax.select(contributes, index, np.int32(self.table_rows))
-            scratch.sort.keys[0, position] = key
-            scratch.sort.positions[0, position] = position
-            bag = loops.clamp(bag, self._num_bags)
-            scratch.cotangent_row[position] = bounds.result_row(bag, self.features)
+            scratch.sort.keys(0)[position] = key
+            cotangent_row = bounds.result_row(loops.clamp(bag, self._num_bags), self.features)
+            if self._sorts_positions:
+                scratch.sort.values(0)[position] = position
+                scratch.cotangent_row[position] = cotangent_row
+            else:
+                scratch.sort.values(0)[position] = cotangent_row
 
         start, stop = loops.span(block, self.tiling.positions_per_block, self.size)
         bounds.for_each_position(start, stop, write_key)
 
     def sorted(self, scratch: Scratch) -> tuple[jax.Ref, jax.Ref, jax.Ref]:
-        """The sorted rows, their positions, and an int32 [N] that the sort has finished with."""
-        keys, positions, row = scratch.sort.keys, scratch.sort.positions, self.sort.result_row
-        return keys.at[row], positions.at[row], positions.at[1 - row]
+        """The sorted rows, their values, and an int32 [N] that the sort has finished with."""
+        half = self.sort.result_half
+        return scratch.sort.keys(half), scratch.sort.values(half), scratch.sort.values(1 - half)
+
+    def _cotangent_row(self, scratch: Scratch, k: jax.Array) -> jax.Array:
+        value = self.sorted(scratch)[1][k]
+        return scratch.cotangent_row[value] if self._sorts_positions else value
 
     def prefetch(self, refs: Inputs, scratch: Scratch, k: jax.Array, tile: Index) -> None:
         """Starts loading what is needed a few terms after sorted term `k`."""
-        positions = self.sorted(scratch)[1]
-        far, near = (
-            positions[loops.clamp(k + steps * PREFETCH_POSITIONS, self.size)] for steps in (2, 1)
-        )
-        primitives.prefetch(scratch.cotangent_row.at[far])
+        far, near = (loops.clamp(k + steps * PREFETCH_POSITIONS, self.size) for steps in (2, 1))
+        if self._sorts_positions:
+            primitives.prefetch(scratch.cotangent_row.at[self.sorted(scratch)[1][far]])
         cotangent = scratch.mean_cotangent if self.is_mean else refs.cotangent
-        rows.prefetch(self.tiling.tiles, cotangent, scratch.cotangent_row[near], tile)
+        rows.prefetch(self.tiling.tiles, cotangent, self._cotangent_row(scratch, near), tile)
 
     def load_term(
         self, refs: Inputs, scratch: Scratch, k: jax.Array, tile: Index, num_terms: jax.Array
     ) -> jax.Array:
         """One tile of sorted term `k`, whose row has `num_terms` in all."""
-        position = self.sorted(scratch)[1][k]
+        position = self.sorted(scratch)[1][k] if self._sorts_positions else None
         cotangent = scratch.mean_cotangent if self.is_mean else refs.cotangent
-        at = scratch.cotangent_row[position]
+        at = self._cotangent_row(scratch, k)
         loaded = [
             None if ref is None else rows.load(self.tiling.tiles, ref, at, tile)
             for ref in (cotangent, refs.argmax)

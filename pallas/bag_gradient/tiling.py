@@ -22,7 +22,7 @@ from jax_ascend_ops.pallas.tiling import (
 )
 
 GPU_SWEEP = ({"span": 32}, {"span": 128}, {"rows_in_flight": 4}, {"rows_in_flight": 16})
-CPU_SWEEP = ({"columns": 64}, {"digit_bits": 8}, {"positions_per_block": 2**16})
+CPU_SWEEP = ({"columns": 64}, {"digit_bits": 8}, {"positions_per_block": 2**17})
 
 # With digits this wide, the sort's counters and the cache lines that it writes still fit in L2.
 _MAX_DIGIT_BITS = 11
@@ -46,6 +46,16 @@ class CpuGradientTiling(CpuTiling):
     positions_per_block: int
     rows_per_block: int
     compensate_every: int
+
+
+def _sort_block(positions: int) -> int:
+    """The positions in one block of the sort.
+
+    A block of 2¹⁶ fills several cache lines for each digit, so that threads seldom write to the
+    same line. Fewer positions are still cut in eight, to keep the threads busy.
+    """
+    preferred = min(max(ceil_div(positions, 8), 2**14), 2**16)
+    return max(preferred, ceil_div(positions, _MAX_SORT_BLOCKS))
 
 
 def cpu_gradient(
@@ -73,8 +83,7 @@ def cpu_gradient(
         tiles=ColumnTiles.of(width, columns or register_columns(dtype)),
         passes=passes,
         digit_bits=ceil_div(row_bits, passes),
-        positions_per_block=positions_per_block
-        or max(ceil_div(positions, _MAX_SORT_BLOCKS), 2**14),
+        positions_per_block=positions_per_block or _sort_block(positions),
         rows_per_block=rows_per_block
         or items_per_block(result_rows, width * dtype.itemsize, min_rows),
         compensate_every=compensate_every,

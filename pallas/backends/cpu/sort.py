@@ -1,4 +1,4 @@
-"""A stable radix sort of keys and their positions, as stages of a kernel."""
+"""A stable radix sort of keys, each with a value, as stages of a kernel."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,21 +10,27 @@ from jax import lax
 
 from jax_ascend_ops.pallas.backends.cpu import loops
 from jax_ascend_ops.pallas.backends.cpu.launch import Stage
+from jax_ascend_ops.pallas.backends.cpu.loops import Index
 from jax_ascend_ops.pallas.tiling import ceil_div
 
 
 class SortScratch(NamedTuple):
-    """The sort's memory, all int32. Each pass reads one of the two rows and writes the other.
+    """The sort's memory, all int32. Each pass reads one half of `pairs` and writes the other.
 
     Attributes:
-        keys: [2, N]. The caller fills row 0 with keys that are not negative.
-        positions: [2, N]. The caller fills row 0; the values move with their keys.
+        pairs: [2, N, 2]. The caller fills `pairs[0]` with keys that are not negative, each followed
+            by its value. Side by side, they take half as many cache lines to scatter.
         counts: [blocks, 2^digit_bits].
     """
 
-    keys: Any
-    positions: Any
+    pairs: Any
     counts: Any
+
+    def keys(self, half: Index) -> jax.Ref:
+        return self.pairs.at[half, :, 0]
+
+    def values(self, half: Index) -> jax.Ref:
+        return self.pairs.at[half, :, 1]
 
 
 class RadixSort(NamedTuple):
@@ -40,14 +46,14 @@ class RadixSort(NamedTuple):
         return ceil_div(self.size, self.keys_per_block)
 
     @property
-    def result_row(self) -> int:
-        """Which row of the scratch holds the sorted arrays in the end."""
+    def result_half(self) -> int:
+        """Which half of the scratch holds the sorted pairs in the end."""
         return self.passes % 2
 
     def scratch(self) -> SortScratch:
-        both_rows = jax.ShapeDtypeStruct((2, self.size), jnp.int32)
+        pairs = jax.ShapeDtypeStruct((2, self.size, 2), jnp.int32)
         counts = jax.ShapeDtypeStruct((self.blocks, 2**self.digit_bits), jnp.int32)
-        return SortScratch(both_rows, both_rows, counts)
+        return SortScratch(pairs, counts)
 
     def stages(self, scratch_of: Callable[..., SortScratch]) -> list[Stage]:
         """`scratch_of(*refs)` picks the sort's Refs from those of the kernel."""
@@ -66,13 +72,13 @@ class RadixSort(NamedTuple):
     def _for_each_key(
         self, number: jax.Array, refs: SortScratch, visit: Callable[..., None]
     ) -> None:
-        """Calls `visit(source row, index, key, the block's counter for its digit)`."""
+        """Calls `visit(source half, index, key, the block's counter for its digit)`."""
         sort_pass, block = (f(number, np.int32(self.blocks)) for f in (lax.div, lax.rem))
         source, shift = sort_pass & 1, sort_pass * self.digit_bits
 
         @loops.each(*loops.span(block, self.keys_per_block, self.size))
         def _(index: jax.Array) -> None:
-            key = refs.keys[source, index]
+            key = refs.keys(source)[index]
             visit(
                 source, index, key, refs.counts.at[block, (key >> shift) & (2**self.digit_bits - 1)]
             )
@@ -105,7 +111,6 @@ class RadixSort(NamedTuple):
         def move(source: jax.Array, index: jax.Array, key: jax.Array, counter: jax.Ref) -> None:
             target = counter[...]
             counter[...] = target + 1
-            refs.keys[1 - source, target] = key
-            refs.positions[1 - source, target] = refs.positions[source, index]
+            refs.pairs[1 - source, target] = refs.pairs[source, index]
 
         self._for_each_key(number, refs, move)
