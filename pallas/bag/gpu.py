@@ -69,7 +69,8 @@ def pool_bags(
                 return [loaded]
             dtype = packing.scale_dtype
             scale, bias = (
-                _load_float(table_ref, row, at, dtype) for at in (width, width + dtype.itemsize)
+                _load_float(table_ref, row, at, dtype, loaded.shape)
+                for at in (width, width + dtype.itemsize)
             )
             return packing.decode(loaded.astype(jnp.int32), scale, bias)
 
@@ -113,8 +114,11 @@ def pool_bags(
     return tuple(y.reshape(num_bags, planes, width).mT.reshape(y.shape) for y in results)
 
 
-def _load_float(table_ref: jax.Ref, row: jax.Array, first: int, dtype: np.dtype) -> jax.Array:
-    """The little-endian float32 or float16 that starts at byte `first` of a row, as float32."""
+def _load_float(
+    table_ref: jax.Ref, row: jax.Array, first: int, dtype: np.dtype, shape: tuple[int, ...]
+) -> jax.Array:
+    """The little-endian float32 or float16 at byte `first` of a row, as float32 of `shape`."""
     pieces = [table_ref[row, first + k].astype(jnp.int32) << 8 * k for k in range(dtype.itemsize)]
     bits = functools.reduce(jnp.bitwise_or, pieces).astype(f"int{8 * dtype.itemsize}")
-    return lax.bitcast_convert_type(bits, dtype).astype(jnp.float32)
+    # Mosaic GPU cannot bitcast a scalar.
+    return lax.bitcast_convert_type(jnp.broadcast_to(bits, shape), dtype).astype(jnp.float32)

@@ -77,7 +77,9 @@ def test_quantised_bag(target, mode, bits, width):
     data = spec((5_000_001, width * bits // 8 + (8 if bits == 8 else 4)), jnp.uint8)
     _, *lists = bag_operands(mode, data.shape, jnp.float32)
     program, _ = compile_kernel(target, quantised, data, *lists)
-    assert program.temporary_bytes < 4 * MB
+    # Below 8 bits, the kernel's result is a temporary, whose columns XLA then puts in order.
+    result_bytes = lists[1].size * width * 4
+    assert program.temporary_bytes < result_bytes * (bits < 8) + MB
 
 
 def test_a_step_on_many_tables_works_in_place(target):
