@@ -75,7 +75,11 @@ class Packing:
         to_float16: Callable[[Any], Array] = (
             _to_float16_on_host if xp is np else floats.round_to_float16
         )
-        low, high = rows.min(1, keepdims=True), rows.max(1, keepdims=True)
+        # Unlike `min` and `max`, these choose between +0 and -0 in the same way on every machine.
+        low, high = (
+            xp.take_along_axis(rows, find(rows, 1, keepdims=True), 1)
+            for find in (xp.argmin, xp.argmax)
+        )
         max_code = xp.full_like(low, self.max_code)
         if self.bits == 8:
             bias, scale = low, divide(high - low, max_code)
@@ -85,7 +89,6 @@ class Packing:
             scale = to_float16(divide(high - bias, max_code))
             scale = xp.where(scale == 0, np.float32(1), scale)
             factor = divide(xp.ones_like(scale), scale)
-        # On a CPU, XLA's minimum and maximum drop NaN, so the elements are tested too.
         fits = (xp.abs(rows) <= np.finfo(self.scale_dtype).max).all(1, keepdims=True)
         fits &= xp.isfinite(scale)
         codes = xp.clip(xp.rint((rows - bias) * factor), 0, self.max_code)

@@ -57,6 +57,11 @@ def pad_bags(
     padding = (0, _padded_size(len(values)) - len(values))
     results = [np.pad(values.astype(np.int32), padding), np.pad(lengths, (1, 0)).cumsum(dtype="i4")]
     if per_sample_weights is not None:
+        if offsets is not None and np.shape(per_sample_weights) != np.shape(indices):
+            raise ValueError(
+                f"per_sample_weights must have the shape of indices, {np.shape(indices)}; got "
+                f"{np.shape(per_sample_weights)}"
+            )
         weights = _flatten("per_sample_weights", per_sample_weights, offsets, _as_weights)
         if not np.array_equal(weights.lengths, lengths):
             raise ValueError("per_sample_weights must have as many bags as indices, each as long")
@@ -129,7 +134,10 @@ def _column(name: str, bags: Any, convert: _Convert) -> _Ragged:
     if _is_arrow(bags):
         bags = bags.combine_chunks() if hasattr(bags, "combine_chunks") else bags
         if not hasattr(bags, "value_lengths"):
-            raise TypeError(f"{name} must be an Arrow array of lists; got {type(bags).__name__}")
+            raise TypeError(
+                f"{name} must be an Arrow array of lists, or a list of those, such as a table's "
+                f"`columns`; got {type(bags).__name__}"
+            )
         if (values := bags.flatten()).null_count:
             raise ValueError(f"{name} has a null inside a bag")
         lengths = np.asarray(bags.value_lengths().fill_null(0), np.int64)

@@ -85,7 +85,7 @@ class QuantizedTable:
         _check_row_count("weight", rows)
         if (values := inputs.concrete_values(weight)) is None:
             return cls(_pack_on_device(weight, packing), packing.bits)
-        return cls(jnp.asarray(_pack_on_host(values, packing)), packing.bits)
+        return cls(inputs.placed_like(_pack_on_host(values, packing), [weight]), packing.bits)
 
     def dequantize(self) -> jax.Array:
         """Converts the whole table back: each element is `code · scale + bias`.

@@ -5,6 +5,7 @@ They take most of the time of an eager call on small arrays, so each tests for t
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -133,6 +134,13 @@ def concrete_values(array: Array) -> np.ndarray | None:
     if is_traced(array) or not getattr(array, "is_fully_addressable", True):
         return None
     return np.asarray(array)
+
+
+def placed_like(values: np.ndarray, sources: Sequence[Array]) -> jax.Array:
+    """Copies `values` to the one device that `sources` are committed to, or else to the default."""
+    committed = [x for x in sources if isinstance(x, jax.Array) and x.committed]
+    devices = {device for x in committed for device in x.devices()}
+    return jnp.array(values, device=devices.pop() if len(devices) == 1 else None)
 
 
 def device_dtype(array: Array) -> np.dtype:

@@ -5,7 +5,6 @@ of them can be renamed.
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Literal
 
@@ -18,18 +17,16 @@ from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.infer_shapes import register_shape_rule
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.core.types import ArrayLike
-from jax_ascend_ops.tables import checks, storage
+from jax_ascend_ops.tables import checks, pytrees, storage
 from jax_ascend_ops.tables.gradient import SparseGradient, sparse_gradient
 from jax_ascend_ops.tables.layout import Layout
 from jax_ascend_ops.tables.lookup import lookup
-from jax_ascend_ops.tables.sharding import Axes
+from jax_ascend_ops.tables.sharding import Axes, with_devices
 
 register_shape_rule("embedding_tables", checks.lookup_shapes)
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["_stacks"], meta_fields=["_layout", "_row_axes"]
-)
+@pytrees.register(arrays=["_stacks"], by_stack="_stacks", static=["_layout", "_row_axes"])
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class EmbeddingTables:
     """A model's embedding tables, which are all looked up in one call.
@@ -214,4 +211,4 @@ def stacks_of(tables: object) -> tuple[jax.Array, ...]:
             "EmbeddingTables.from_arrays"
         )
     checks.check_stacks(tables._stacks, tables._layout)
-    return tables._stacks
+    return tuple(map(with_devices, tables._stacks)) if tables._row_axes else tables._stacks

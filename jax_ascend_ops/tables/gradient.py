@@ -20,7 +20,7 @@ from jax_ascend_ops.core.dispatch import compute
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.core.types import ArrayLike
-from jax_ascend_ops.tables import checks, columns
+from jax_ascend_ops.tables import checks, columns, pytrees
 from jax_ascend_ops.tables.layout import Layout
 from jax_ascend_ops.tables.selection import Batch, Pooling, bags_by_stack
 
@@ -29,21 +29,25 @@ from jax_ascend_ops.tables.selection import Batch, Pooling, bags_by_stack
 Entries: TypeAlias = tuple[jax.Array, jax.Array]
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["_entries"], meta_fields=["_layout"]
-)
+@pytrees.register(arrays=["_no_arithmetic", "_entries"], by_stack="_entries", static=["_layout"])
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SparseGradient:
     """The rows that a batch touched, each once, with the sum of what was sent to it.
 
     `EmbeddingTables.sparse_grad` makes one, and an optimiser's `apply` takes it. `a + b` merges two
     of them, and `grad * c` and `grad / c` scale one. Values are float32, or float64 for such a
-    table. It is a pytree.
+    table.
+
+    It is a pytree, whose leaves include row numbers. So arithmetic on every leaf, as by
+    `jax.tree.map`, `lax.psum` or Optax, raises a `TypeError` about the dtype `key<fry>`.
 
     It has room for N rows for each width and dtype of table, and a sum has the room of both terms.
     So it cannot be the carry of a `scan`: let the scan stack the gradients, and then call `sum`.
     """
 
+    # A PRNG key is the one kind of array that JAX moves and stacks, but refuses to compute with.
+    # Without it, adding two gradients leaf by leaf would silently train other rows.
+    _no_arithmetic: jax.Array
     _entries: tuple[Entries | None, ...]  # None for a stack that no feature reads
     _layout: Layout
 
@@ -80,7 +84,9 @@ class SparseGradient:
             Their sum over all the leading axes.
         """
         request = Request.of(implementation)
-        return self._with(_merge([self._entries], layout=self._layout, request=request))
+        return _of_entries(
+            _merge([self._entries], layout=self._layout, request=request), self._layout
+        )
 
     def norm(self) -> jax.Array:
         """The L2 norm over all tables, for clipping.
@@ -115,7 +121,11 @@ class SparseGradient:
         return jnp.where(is_used, rows, count), jnp.where(is_used[:, None], entries[1], 0)
 
     def _with(self, entries: tuple[Entries | None, ...]) -> "SparseGradient":
-        return SparseGradient(entries, self._layout)
+        return SparseGradient(self._no_arithmetic, entries, self._layout)
+
+
+def _of_entries(entries: tuple[Entries | None, ...], layout: Layout) -> SparseGradient:
+    return SparseGradient(jax.random.key(0, impl="threefry2x32"), entries, layout)
 
 
 exports.register_pytree(
@@ -137,11 +147,6 @@ def entries_of(gradient: object, layout: Layout) -> tuple[Entries | None, ...]:
             raise ValueError(
                 f"grad is a stack of {rows.shape[:-1]} gradients; merge them with grad.sum()"
             )
-        if rows.dtype != jnp.int32:
-            raise TypeError(
-                f"grad's row numbers have become {rows.dtype}. Use grad * c and grad + grad, "
-                "since jax.tree.map changes the row numbers too"
-            )
     return gradient._entries
 
 
@@ -159,7 +164,7 @@ def sparse_gradient(
         return tuple(entries)
 
     entries = meshes.with_auto_axes(of_stacks, PartitionSpec(), cotangent, batch)
-    return SparseGradient(entries, layout)
+    return _of_entries(entries, layout)
 
 
 def _sum_by_row(

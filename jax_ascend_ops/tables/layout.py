@@ -6,6 +6,8 @@ tables are assigned to stacks must not change either, since checkpoints hold onl
 
 import dataclasses
 import functools
+import json
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -126,6 +128,15 @@ class Layout:
         """The tables' dtype if they share one, and otherwise float32."""
         dtypes = {"float32" if table.bits else table.dtype for table in self.tables}
         return jnp.dtype(dtypes.pop() if len(dtypes) == 1 else "float32")
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Tells apart layouts that store rows differently. Checkpoints hold it, so it must stay."""
+        stored = [
+            (table.rows, table.width, table.bits, *place)
+            for table, place in zip(self.tables, self.places, strict=True)
+        ]
+        return f"{zlib.crc32(json.dumps(stored).encode()):08x}"
 
     def rows_of(self, table: int) -> slice:
         """A table's rows within its stack."""

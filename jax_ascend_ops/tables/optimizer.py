@@ -147,7 +147,7 @@ class Optimizer:
             rate = check_learning_rate(rate(state.count), "the result of learning_rate")
         step = step_in_place if inputs.as_flag("donate", donate) else step_on_copies
         stacks, slots, count = step(
-            Trained(tables._stacks, state._slots, state.count),
+            Trained(stacks_of(tables), state._slots, state.count),
             gradient,
             rate,
             _check_key(key),

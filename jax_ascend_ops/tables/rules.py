@@ -162,7 +162,7 @@ def _moving_average(average: jax.Array, x: jax.Array | float, beta: float) -> ja
 
 def _over_root(x: jax.Array, square: jax.Array, eps: float) -> jax.Array:
     """x / (√square + ε). With no ε, it is 0 where `square` is: no gradient has been seen there."""
-    if eps:
+    if eps >= jnp.finfo(square.dtype).tiny:  # A smaller one is flushed to zero.
         return x / (jnp.sqrt(square) + eps)
     is_zero = square == 0
     return jnp.where(is_zero, 0, x) / jnp.sqrt(jnp.where(is_zero, 1, square))

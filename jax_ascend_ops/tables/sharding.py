@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax import lax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jax_ascend_ops.core import meshes
+from jax_ascend_ops.core import inputs, meshes
 from jax_ascend_ops.core.types import PyTree
 
 Axes: TypeAlias = tuple[str, ...]
@@ -46,6 +47,19 @@ def on_each_shard(
         jax.tree.map(lambda x: meshes.split_first_axis(x, mesh, row_axes), by_row),
         jax.tree.map(lambda x: meshes.split_first_axis(x, mesh, ()), whole),
     )
+
+
+def with_devices(stack: jax.Array) -> jax.Array:
+    """Tells a surrounding `jit` which devices hold a stack that is not among its arguments.
+
+    Types name only an abstract mesh, so that `jit` would otherwise be compiled for one device.
+    """
+    sharding = None if inputs.is_traced(stack) else getattr(stack, "sharding", None)
+    if not (isinstance(sharding, NamedSharding) and sharding.mesh.are_all_axes_auto):
+        return stack
+    # Only inside `jit` is a sum of constants traced. Outside, the constraint would copy the stack.
+    is_in_jit = inputs.is_traced(lax.add(0, 0))
+    return lax.with_sharding_constraint(stack, sharding) if is_in_jit else stack
 
 
 def _can_split(mesh: AbstractMesh, axes: Axes, by_row: PyTree) -> bool:

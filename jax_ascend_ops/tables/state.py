@@ -14,15 +14,13 @@ import numpy as np
 
 from jax_ascend_ops.core import exports, floats, inputs
 from jax_ascend_ops.pallas.row_update.arithmetic import Slots
-from jax_ascend_ops.tables import checks, storage
+from jax_ascend_ops.tables import checks, pytrees, storage
 from jax_ascend_ops.tables.layout import Layout
 from jax_ascend_ops.tables.rules import Rule
 from jax_ascend_ops.tables.sharding import Axes, on_each_shard
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["count", "_slots"], meta_fields=["_layout"]
-)
+@pytrees.register(arrays=["count", "_slots"], by_stack="_slots", static=["_layout"])
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class OptimizerState:
     """An optimiser's state for all tables. It is a pytree, and is sharded as the tables are.
@@ -46,7 +44,8 @@ class OptimizerState:
 
         Returns:
             By name, arrays [V, D] or [V] in float32, or in float64 for such a table: "accumulator"
-            for both Adagrads, and "m" and "v" for Adam.
+            for both Adagrads, and "m" and "v" for Adam. With `count_per_row`, Adam also has each
+            row's 1 - β₁ⁿ and 1 - β₂ⁿ, as "m_correction" and "v_correction".
 
         Raises:
             ValueError: If there is no such table.

@@ -13,6 +13,7 @@ from jax_ascend_ops.core import inputs, meshes
 from jax_ascend_ops.core.types import Array
 from jax_ascend_ops.pallas.tiling import round_up
 from jax_ascend_ops.tables.layout import Layout, Stack
+from jax_ascend_ops.tables.sharding import with_devices
 
 
 def stack_tables(
@@ -29,9 +30,9 @@ def stack_tables(
         if any(map(inputs.is_traced, members)) or not all(map(_is_addressable, members)):
             stacks.append(_stack_on_device(members, rows=rows, sharding=sharding))
         elif sharding is None:
-            stacks.append(jnp.array(_rows_on_host(members, stack, range(rows))))
+            stacks.append(inputs.placed_like(_rows_on_host(members, stack, range(rows)), members))
         else:
-            stacks.append(_stack_by_shard(members, stack, rows, sharding))
+            stacks.append(with_devices(_stack_by_shard(members, stack, rows, sharding)))
     return tuple(stacks)
 
 
@@ -41,10 +42,17 @@ def unstack_tables(stacks: Sequence[jax.Array], *, layout: Layout) -> list[jax.A
     return [rows_of_table(stacks[place.stack], layout, t) for t, place in enumerate(layout.places)]
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def rows_of_table(by_row: jax.Array, layout: Layout, table: int) -> jax.Array:
-    """A table's part of an array that has an entry for each row of its stack."""
-    rows = layout.rows_of(table)
-    return meshes.with_auto_axes(lambda x: jnp.copy(x[rows]), PartitionSpec(), by_row)
+    """A table's part of an array with an entry for each row of its stack, whole on every device."""
+
+    def gather(x: jax.Array) -> jax.Array:
+        part, mesh = jnp.copy(x[layout.rows_of(table)]), jax.typeof(x).sharding.mesh
+        if not mesh.auto_axes:
+            return part
+        return lax.with_sharding_constraint(part, NamedSharding(mesh, PartitionSpec()))
+
+    return meshes.with_auto_axes(gather, PartitionSpec(), by_row)
 
 
 def _is_addressable(array: Array) -> bool:

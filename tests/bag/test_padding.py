@@ -79,6 +79,7 @@ def test_a_hundred_batches_are_traced_three_times():
         ([VALUES, [0, 8]], None, "must not exceed"),
         ([VALUES, [2, 1]], None, "must not decrease"),
         ([VALUES, [-1, 1]], None, "must start at 0 or more"),
+        ([[1, 2, 3], [0, 3]], [1.0] * 4, r"the shape of indices, \(3,\); got \(4,\)"),
         ([BAGS], WEIGHTS[::-1], "as many bags as indices, each as long"),
     ],
 )

@@ -51,6 +51,12 @@ def test_the_bytes_of_a_known_row(bits):
     assert repr(table) == f"QuantizedTable(1 x 8, bits={bits})"
 
 
+@pytest.mark.parametrize("bits", [8, 4, 2])
+def test_the_first_zero_of_a_row_gives_the_bias_its_sign(bits):
+    rows = np.float32([[0.0, -0.0, 1, 2], [-0.0, 0.0, 1, 2]])
+    assert quantize(rows, bits).to_torch()[:, -1].tolist() == [0, 0x80]
+
+
 @pytest.mark.parametrize(("bits", "name"), [(8, "byte"), (4, "4bit"), (2, "2bit")])
 @pytest.mark.needs_package("torch")
 @pytest.mark.thorough

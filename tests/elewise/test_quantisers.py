@@ -65,6 +65,8 @@ def test_the_offset_is_added_before_the_code_is_rounded():
     assert elewise.quant(x, 1, 100).tolist() == [100, 100]
     assert elewise.quant(x, 1, 1).tolist() == [2, 2]
     assert elewise.quant(np.float32(x), 1, 100).tolist() == [101, 100]
+    # These sums lie halfway between two float16 numbers, of which the even one is n + 0.5.
+    assert elewise.quant(np.float16([0.53125, 1.46875]), 1, 100).tolist() == [100, 102]
 
 
 @pytest.mark.parametrize("implementation", ALL_BUT_THE_CPU_KERNEL)

@@ -97,7 +97,7 @@ def test_every_released_case_is_still_there():
 
 
 @on_cpu_only
-@pytest.mark.parametrize("operator", [suite.operator for suite in all_suites()])
+@pytest.mark.parametrize("operator", sorted({case.operator for case in saved.read(RELEASED).cases}))
 @pytest.mark.thorough
 def test_a_released_file_replays(operator):
     assert cli.main(["check", operator, "--against", str(RELEASED)]) == 0

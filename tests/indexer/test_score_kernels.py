@@ -59,6 +59,23 @@ def test_scores(implementation, mode, element_format, size, queries, dtype):
 
 
 @pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
+def test_lengths_around_the_start_of_a_span(implementation):
+    """A span is skipped only if none of its keys is visible."""
+    rng = np.random.default_rng(0)
+    cache, keys = cache_of(rng.standard_normal((256, 128), np.float32), 128)
+    lengths = np.int32([1, 128, 129])
+    q = rng.standard_normal((3, 1, 2, 128), np.float32)
+    weights = rng.standard_normal(q.shape[:3], np.float32)
+    table = np.int32([[1, 0]] * 3)
+
+    score = functools.partial(jao.indexer_scores, implementation=tiled(implementation, keys=128))
+    scores = jax.jit(score)(q, weights, cache, table, lengths)
+
+    expected = oracle.scores(q, weights, keys, 128, table, lengths)
+    assert_matches(scores, np.float32(expected), Tolerance(ulps=8, absolute=5e-5))
+
+
+@pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
 @pytest.mark.thorough
 def test_a_kernel_is_differentiable(implementation):
     rng = np.random.default_rng(0)

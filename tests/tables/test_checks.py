@@ -106,13 +106,22 @@ def test_bad_hyperparameters(make_optimizer, message):
     assert_matches(tables.to_arrays(), ARRAYS)
 
 
+@pytest.mark.parametrize(
+    "operation", [lambda x: x + x, lambda x: x * 2, lambda x: jax.numpy.clip(x, -1, 1)]
+)
+def test_arithmetic_on_a_gradients_leaves_cannot_change_its_rows(operation):
+    grad = make().sparse_grad(**BATCH)
+    for transform in (lambda f: f, jax.jit):
+        with pytest.raises((TypeError, ValueError), match="key<fry>"):
+            transform(lambda grad: jax.tree.map(operation, grad))(grad)
+
+
 def test_bad_gradients():
     tables, optimizer = make(), jao.optim.sgd()
     grad, other = tables.sparse_grad(**BATCH), make(feature_table_map=(1, 1)).sparse_grad(**BATCH)
     for bad, message in [
         (tables, "grad must come from tables.sparse_grad"),
         (other, r"its feature_table_map is \(1, 1\)"),
-        (jax.tree.map(lambda x: x * 0.5, grad), r"Use grad \* c"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             optimizer.apply(tables, optimizer.init(tables), bad, donate=True)

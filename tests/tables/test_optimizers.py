@@ -109,6 +109,17 @@ def test_a_named_row_decays_without_a_gradient_and_no_other_does(implementation)
     assert np.asarray(tables.to_arrays()[0]).tobytes() == table.tobytes()
 
 
+@pytest.mark.parametrize("implementation", XLA_AND_CPU)
+@pytest.mark.thorough
+def test_an_eps_that_is_flushed_to_zero_gives_no_nan(implementation):
+    tables = jao.EmbeddingTables.from_arrays([np.ones((1, 2), np.float32)])
+    optimizer, batch = jao.optim.adagrad(0.25, eps=1e-40), (np.float32([[0, 2]]), [0], [0, 1])
+    tables, _ = optimizer.step(
+        tables, optimizer.init(tables), *batch, implementation=implementation
+    )
+    assert tables.to_arrays()[0].tolist() == [[1, 0.75]]
+
+
 def test_a_schedule_gets_the_number_of_steps_done():
     optimizer, trainer = optimizer_and_oracle(ALIKE, "sgd", lambda steps: 0.5**steps)
     tables, batch = ALIKE.make(), ALIKE.batch()
@@ -192,7 +203,7 @@ def step_down(dtype, start, change, key, implementation, steps=1):
 @pytest.mark.parametrize("dtype", [np.float16, thorough(jnp.bfloat16)])
 def test_stochastic_rounding_is_unbiased(dtype, implementation):
     key, unit = jax.random.key(1), 2.0 ** -jnp.finfo(dtype).nmant
-    subnormal = [(2.0**-22, 2.0**-24)] * (dtype == np.float16)
+    subnormal = [(2.0**-22, 2.0**-24), (-(2.0**-22), 2.0**-24)] * (dtype == np.float16)
     for start, spacing in [(1.5, unit), (-3, 2 * unit), *subnormal]:
         moves = (start - step_down(dtype, start, spacing / 4, key, implementation)) / spacing
         assert set(np.unique(moves)) == {0, 1}

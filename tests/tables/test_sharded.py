@@ -108,3 +108,48 @@ def test_a_pickle_of_split_tables_trains_on_one_device(on_one_device):
 def test_two_processes():
     for output in run_two_processes("tests.tables.two_processes"):
         assert "2 steps agree" in output
+
+
+@pytest.mark.thorough
+def test_split_tables_that_a_jit_closes_over_or_makes_from_numpy():
+    mesh, table = mesh_of(AxisType.Auto, rows=4), np.arange(8, dtype="f4")[:, None]
+    optimizer, batch = jao.optim.sgd(1), (np.int32([7, 1]), np.int32([0, 1, 2]))
+
+    def make():
+        return jao.EmbeddingTables.from_arrays([table], mesh=mesh, axis_name="rows")
+
+    tables = make()
+    assert jax.jit(tables.lookup)(*batch).tolist() == [[7], [1]]
+    step = jax.jit(lambda *batch: optimizer.step(tables, optimizer.init(tables), *batch)[0])
+    (trained,) = step(np.ones((2, 1), "f4"), *batch).to_arrays()
+    assert trained.is_fully_replicated and trained[:, 0].tolist() == [0, 0, 2, 3, 4, 5, 6, 6]
+    (stack,) = jax.tree.leaves(jax.jit(make)())
+    assert stack.addressable_shards[0].data.shape == (2, 1)
+    optimizer.step(tables, optimizer.init(tables), np.ones((2, 1), "f4"), *batch, donate=True)
+    assert jax.tree.leaves(tables)[0].is_deleted()
+
+
+@pytest.mark.thorough
+def test_gradients_of_a_split_batch_are_gathered_and_merged():
+    mesh, optimizer = mesh_of(AxisType.Auto, data=4), jao.optim.sgd(1)
+    tables = jao.EmbeddingTables.from_arrays([np.zeros((5, 1), "f4")])
+
+    def gradient(combine):
+        def of_shard(indices):
+            return combine(tables.sparse_grad(jnp.ones((1, 1)), indices, jnp.array([0, 1])))
+
+        options = {"in_specs": jax.P("data"), "out_specs": jax.P(), "check_vma": False}
+        return jax.jit(jax.shard_map(of_shard, mesh=mesh, **options))(np.int32([1, 1, 0, 1]))
+
+    grad = gradient(lambda grad: jax.lax.all_gather(grad, "data").sum())
+    trained, _ = optimizer.apply(tables, optimizer.init(tables), grad)
+    assert trained.to_arrays()[0][:, 0].tolist() == [-1, -3, 0, 0, 0]
+    with pytest.raises(TypeError, match="key<fry>"):
+        gradient(lambda grad: jax.lax.psum(grad, "data"))
+
+
+def test_tables_stay_on_the_device_of_their_arrays():
+    device = jax.devices()[2]
+    table = jax.device_put(np.ones((3, 4), "f4"), device)
+    tables = jao.EmbeddingTables.from_arrays([table, jao.QuantizedTable.quantize(table)])
+    assert [stack.devices() for stack in jax.tree.leaves(tables)] == [{device}] * 2

@@ -73,3 +73,17 @@ def test_orbax(tmp_path):
         for name, expected in [("stored", tree), ("new", tree), ("sgd", without_slots)]:
             target = jax.tree.map(jax.numpy.zeros_like, expected)
             assert_same(checkpointer.restore(tmp_path / name, target), expected)
+
+
+@pytest.mark.needs_package("orbax")
+@pytest.mark.thorough
+def test_orbax_refuses_other_tables_whose_stack_has_the_same_shape(tmp_path):
+    import orbax.checkpoint as ocp
+
+    tables, swapped = map(jao.EmbeddingTables.from_arrays, ([TABLE, TABLE[:1]], [TABLE[:1], TABLE]))
+    with ocp.StandardCheckpointer() as checkpointer:
+        for name, part in (("tables", lambda x: x), ("state", OPTIMIZER.init)):
+            checkpointer.save(tmp_path / name, part(tables))
+            checkpointer.wait_until_finished()
+            with pytest.raises(ValueError, match="of_layout_"):
+                checkpointer.restore(tmp_path / name, part(swapped))
