@@ -11,10 +11,9 @@ from jax_ascend_ops.core import tuning
 from jax_ascend_ops.core.choice import choose
 from jax_ascend_ops.core.device import NAMED_DEVICES
 from jax_ascend_ops.harness import bench, cli, tune
-from jax_ascend_ops.harness.cases import all_suites
 from jax_ascend_ops.harness.suite import Suite, Workload
 from jax_ascend_ops.testing.comparison import Tolerance
-from tests.harness.support import RELEASED_TUNING, SMALL_SINE, calls_of_all_cases, calls_of_case
+from tests.harness.support import RELEASED_TUNING, SMALL_SINE, calls_of_all_cases
 from tests.support import cpu_kernels, needs_gpu_kernels, tiled
 
 BAG = functools.partial(jao.embedding_bag, mode="sum")
@@ -51,8 +50,7 @@ def test_every_gpu_and_tpu_kernel_has_a_sweep_and_competes_with_xla(name):
 @pytest.mark.thorough
 def test_every_cpu_kernel_accepts_its_sweep_and_a_file_can_store_it(tmp_path):
     swept, cpu, path = set(), NAMED_DEVICES["cpu"], tmp_path / "tuning.json"
-    calls = [call for suite in all_suites() for call in tunable(calls_of_case(suite.cases[0]))]
-    for call in calls:
+    for call in tunable(calls_of_all_cases()):
         if (kernel := call.operator.kernels.get("cpu")) is None or call.operator.name in swept:
             continue
         defaults = [entry for entry in tune.candidates(call, cpu).values() if not entry.knobs]
