@@ -58,7 +58,7 @@ class Packing:
         """uint8 [R, bytes] to float32 [R, D]."""
         count, size = rows.shape[0], self.code_bytes(rows.shape[1])
         trailer = rows[:, size:].reshape(count, 2, self.scale_dtype.itemsize)
-        trailer = lax.bitcast_convert_type(trailer, self.scale_dtype).astype(jnp.float32)
+        trailer = floats.bitcast(trailer, self.scale_dtype).astype(jnp.float32)
         planes = self.decode(rows[:, :size].astype(jnp.int32), trailer[:, :1], trailer[:, 1:])
         return jnp.stack(planes, 2).reshape(count, self.width(rows.shape[1]))
 
@@ -97,7 +97,9 @@ class Packing:
         for k in range(1, self.codes_per_byte):
             code_bytes = code_bytes | codes[:, k :: self.codes_per_byte] << (k * self.bits)
         trailer = xp.where(fits, xp.concatenate([scale, bias], 1), np.float32(np.nan))
-        trailer = trailer.astype(self.scale_dtype).view(np.uint8)
+        trailer = trailer.astype(self.scale_dtype)
+        trailer = trailer.view(np.uint8) if xp is np else floats.bitcast(trailer, np.uint8)
+        trailer = trailer.reshape(rows.shape[0], self.row_bytes(0))
         return xp.concatenate([code_bytes, trailer], 1), fits[:, 0]
 
 

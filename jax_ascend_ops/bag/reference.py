@@ -89,7 +89,7 @@ def _dequantise(rows: jax.Array, bits: int) -> jax.Array:
     dtype = jnp.dtype(jnp.float32 if bits == 8 else jnp.float16)
     size = rows.shape[1] - 2 * dtype.itemsize
     scale, bias = (
-        lax.bitcast_convert_type(rows[:, at : at + dtype.itemsize], dtype).astype(jnp.float32)
+        floats.bitcast(rows[:, at : at + dtype.itemsize], dtype).astype(jnp.float32)
         for at in (size, size + dtype.itemsize)
     )
     first_bits = iota(size * (8 // bits)) * bits

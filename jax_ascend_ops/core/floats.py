@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from jax_ascend_ops.core.inputs import is_static
+
 
 def bits_dtype(dtype: DTypeLike) -> np.dtype:
     """The signed integer as wide as `dtype`."""
@@ -22,6 +24,25 @@ def to_bits(x: jax.Array) -> jax.Array:
 
 def from_bits(bits: jax.Array, dtype: DTypeLike) -> jax.Array:
     return lax.bitcast_convert_type(bits, dtype)
+
+
+def bitcast(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`lax.bitcast_convert_type` between widths, which adds or removes a last axis.
+
+    An export that holds that operation cannot be called if its shape is symbolic, since StableHLO
+    does not infer the result's. Shifts then take its place, with the lowest bits first.
+    """
+    old, new = jax.dtypes.itemsize_bits(x.dtype), jax.dtypes.itemsize_bits(dtype)
+    if old == new or is_static(*x.shape):
+        return lax.bitcast_convert_type(x, dtype)
+    wide = jnp.dtype(f"uint{max(old, new)}")
+    shifts = np.arange(0, max(old, new), min(old, new), dtype=wide)
+    bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{old}")).astype(wide)
+    if old < new:
+        bits = (bits << lax.broadcast(shifts, x.shape[:-1])).sum(-1, wide)
+    else:
+        bits = bits[..., None] >> lax.broadcast(shifts, x.shape) & (2**new - 1)
+    return lax.bitcast_convert_type(bits.astype(jnp.dtype(f"uint{new}")), dtype)
 
 
 def bits_of(value: float, dtype: DTypeLike) -> int:

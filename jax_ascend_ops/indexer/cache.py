@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.core import archives, inputs
+from jax_ascend_ops.core import archives, floats, inputs
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.core.types import Array, ArrayLike, Shape
@@ -350,7 +350,7 @@ class IndexerCache:
             )
         shape, size, width = self._blocks_shape, self.block_size, self._codes.shape[-1]
         codes = self._codes.reshape(*shape, size * width)
-        scales = lax.bitcast_convert_type(self._scales, jnp.uint8).reshape(*shape, size * 4)
+        scales = floats.bitcast(self._scales, jnp.uint8).reshape(*shape, size * 4)
         return jnp.concatenate([codes, scales], axis=-1).reshape(*shape, size, width + 4)
 
     @classmethod
@@ -397,7 +397,7 @@ class IndexerCache:
         codes = blocks[..., : size * width].reshape(*stack, count * size, width)
         scales = blocks[..., size * width :].reshape(*stack, count * size, 4)
         if quantiser.mode == ROW_SCALED:
-            scales = lax.bitcast_convert_type(scales, jnp.float32)[..., None]
+            scales = floats.bitcast(scales, jnp.float32)[..., None]
         return cls(codes, scales, quantiser, size)
 
 

@@ -5,8 +5,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.types import ArrayType
 
 # Implementations get arrays; tilings and result types get only shapes and dtypes.
@@ -53,12 +53,12 @@ def as_bytes(stored: jax.Array) -> jax.Array:
     """Views an FP8, FP4 or E8M0 array as uint8, two FP4 to a byte. float32 is returned as it is."""
     if stored.dtype == jnp.float4_e2m1fn:
         stored = stored.reshape(*stored.shape[:-1], stored.shape[-1] // 2, 2)
-    return stored if stored.dtype == jnp.float32 else lax.bitcast_convert_type(stored, jnp.uint8)
+    return stored if stored.dtype == jnp.float32 else floats.bitcast(stored, jnp.uint8)
 
 
 def from_bytes(stored: jax.Array, like: jax.Array) -> jax.Array:
     """Undoes `as_bytes(like)`."""
-    return lax.bitcast_convert_type(stored, like.dtype).reshape(like.shape)
+    return floats.bitcast(stored, like.dtype).reshape(like.shape)
 
 
 def write_as_bytes(

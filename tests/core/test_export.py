@@ -98,6 +98,49 @@ def test_the_packages_own_types_are_serialised(released):
     assert_matches((result.y, result.bag_size), (x[:1], np.int32([2])))
 
 
+def call_with_a_symbolic_first_axis(function, *arrays):
+    (first,) = jax.export.symbolic_shape("first")
+    return export(function, *(spec((first, *x.shape[1:]), x.dtype) for x in arrays)).call(*arrays)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_table_with_symbolic_rows_is_quantised_and_read_back(bits):
+    def round_trip(weight):
+        table = jao.QuantizedTable.quantize(weight, bits)
+        return table.to_torch(), table.dequantize()
+
+    weight = np.float32([[-3, 2 * (2**bits - 1) - 3]])  # The scale is 2 and the bias -3.
+    data, values = call_with_a_symbolic_first_axis(round_trip, weight)
+    codes, dtype = ([0, 255], "f4") if bits == 8 else ([0xF0], "f2")
+    assert data.tolist() == [codes + np.array([2, -3], dtype).view("u1").tolist()]
+    assert_matches(values, weight)
+
+
+def test_a_symbolic_number_of_blocks_passes_through_vllms_layout():
+    def round_trip(packed):
+        cache = jao.IndexerCache.from_vllm(packed)
+        return cache.to_vllm(), cache.to_arrays()[1]
+
+    scales = np.float32([[[0.3]], [[-7e20]]])
+    packed = np.concatenate([np.ones((2, 1, 128), "u1"), scales.view("u1")], 2)
+    result = call_with_a_symbolic_first_axis(round_trip, packed)
+    assert_matches(result, (packed, scales[..., None]))
+
+
+def test_a_cache_of_fp4_dtype_is_written_with_symbolic_blocks():
+    x = np.tile(np.float32([6, -0.5, 0, 3]), (1, 8))
+    cache = np.full((2, 1, 1, 32), -1.5, np.float32)
+    cache[..., ::2] = 4
+
+    def write(cache, scales):
+        return jao.indexer_quant_cache(cache, scales, x, np.int32([1]), quant_mode=3)[0]
+
+    typed = cache.astype(jnp.float4_e2m1fn), np.ones((2, 1, 1, 1), jnp.float8_e8m0fnu)
+    written = call_with_a_symbolic_first_axis(write, *typed)
+    cache[1] = x
+    assert_matches(np.asarray(written).astype("f4"), cache)
+
+
 @on_cpu_only
 @pytest.mark.parametrize("width", ["128", "d"])
 @pytest.mark.parametrize("lists", [["n", "b"], ["b, l"]], ids=["ragged", "2-D"])

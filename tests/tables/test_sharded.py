@@ -123,10 +123,11 @@ def test_split_tables_that_a_jit_closes_over_or_makes_from_numpy():
     step = jax.jit(lambda *batch: optimizer.step(tables, optimizer.init(tables), *batch)[0])
     (trained,) = step(np.ones((2, 1), "f4"), *batch).to_arrays()
     assert trained.is_fully_replicated and trained[:, 0].tolist() == [0, 0, 2, 3, 4, 5, 6, 6]
-    (stack,) = jax.tree.leaves(jax.jit(make)())
+    tables = jax.jit(make)()  # From jax 0.11, an array that a jit closed over cannot be donated.
+    (stack,) = jax.tree.leaves(tables)
     assert stack.addressable_shards[0].data.shape == (2, 1)
     optimizer.step(tables, optimizer.init(tables), np.ones((2, 1), "f4"), *batch, donate=True)
-    assert jax.tree.leaves(tables)[0].is_deleted()
+    assert stack.is_deleted()
 
 
 @pytest.mark.thorough
