@@ -237,3 +237,4 @@ SCORES = {
         "the kernel has only been interpreted, and never compiled for a TPU",
     ),
 }
+BEST_POSITIONS: dict[str, Backend] = {}

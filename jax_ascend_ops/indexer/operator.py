@@ -53,6 +53,7 @@ BEST_POSITIONS = Operator(
     ),
     reference=reference.best_positions,
     xla=xla.BEST_POSITIONS,
+    kernels=kernels.BEST_POSITIONS,
     is_internal=True,
     tuning_key=TuningKey(sizes=("top_k",)),
 )

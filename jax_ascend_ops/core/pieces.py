@@ -1,0 +1,119 @@
+"""A loop over a batch of queries, a piece at a time, so that temporaries stay bounded."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ascend_ops.core.cpu_loops import threaded_loop
+from jax_ascend_ops.core.indexing import int32, iota
+from jax_ascend_ops.core.inputs import is_static
+from jax_ascend_ops.core.types import Extent, PyTree
+
+_Carry = TypeVar("_Carry")
+_Results = TypeVar("_Results")
+
+
+class Pieces(NamedTuple):
+    """Cuts arrays [B, Sq, ...] into pieces [B / stride, queries, ...].
+
+    A piece takes every `stride`-th sequence and not a run of them, so that a batch which is split
+    over devices stays split. The last run of queries overlaps the one before it.
+    """
+
+    stride: int
+    queries: Extent
+
+    @classmethod
+    def within(
+        cls,
+        budget: int,
+        batch: Extent,
+        queries: Extent,
+        *,
+        per_query: Extent,
+        per_sequence: Extent = 0,
+    ) -> "Pieces":
+        """The fewest pieces that each cost at most `budget`, or else hold one query.
+
+        A piece costs `per_sequence` for each of its sequences, and `per_query` for each query.
+        """
+        least = per_sequence + per_query
+        stride = 1
+        if is_static(batch, least) and batch * least > budget:
+            stride = _least_divisor_from(min(-(-batch * least // budget), batch), batch)
+        sequences = batch // stride
+        most = (budget - sequences * per_sequence) // jax.core.max_dim(sequences * per_query, 1)
+        size = jax.core.min_dim(queries, jax.core.max_dim(most, 1))
+        if is_static(size, queries) and size:
+            size = -(-queries // -(-queries // size))  # Even sizes leave the least overlap.
+        return cls(stride, size)
+
+
+def _least_divisor_from(least: int, number: int) -> int:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return min(n for n in (*small, *(number // n for n in small)) if n >= least)
+
+
+class Piece(NamedTuple):
+    """What one step of `scan_pieces` works on.
+
+    Attributes:
+        by_query: The arrays [B, Sq, ...], cut to [B / stride, queries, ...].
+        by_sequence: The arrays [B, ...], cut to [B / stride, ...].
+        is_new: bool [queries], False for a query that the piece before also held.
+    """
+
+    by_query: PyTree
+    by_sequence: PyTree
+    is_new: jax.Array
+
+
+def scan_pieces(
+    pieces: Pieces,
+    body: Callable[[_Carry, Piece], tuple[_Carry, _Results]],
+    carry: _Carry,
+    results: _Results,
+    by_query: PyTree,
+    by_sequence: PyTree = (),
+) -> tuple[_Carry, _Results]:
+    """Runs `carry, part = body(carry, piece)` for each piece, and joins the parts into `results`.
+
+    `results` holds arrays [B, Sq, ...], of which every element is overwritten.
+    """
+    (batch, queries), (stride, size) = jax.tree.leaves(by_query)[0].shape[:2], pieces
+    if stride == 1 and size == queries:
+        return body(carry, Piece(by_query, by_sequence, jnp.ones(queries, bool)))
+
+    def fold(x: jax.Array) -> jax.Array:
+        return x.reshape(batch // stride, stride, *x.shape[1:])
+
+    by_query, by_sequence, results = jax.tree.map(fold, (by_query, by_sequence, results))
+    runs = (queries + size - 1) // size
+
+    def step(number: jax.Array, state: tuple[_Carry, _Results]) -> tuple[_Carry, _Results]:
+        phase, start = lax.div(number, int32(runs)), lax.rem(number, int32(runs)) * int32(size)
+        first = jnp.minimum(start, int32(queries - size))
+
+        def corner(x: jax.Array) -> list[jax.Array]:
+            return [int32(0), phase, first, *[int32(0)] * (x.ndim - 3)]
+
+        def cut(x: jax.Array) -> jax.Array:
+            return lax.dynamic_slice(x, corner(x), (x.shape[0], 1, size, *x.shape[3:]))[:, 0]
+
+        def paste(whole: jax.Array, part: jax.Array) -> jax.Array:
+            return lax.dynamic_update_slice(whole, part[:, None], corner(whole))
+
+        piece = Piece(
+            jax.tree.map(cut, by_query),
+            jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, phase, 1, False), by_sequence),
+            first + iota(size) >= start,
+        )
+        carry, parts = body(state[0], piece)
+        return carry, jax.tree.map(paste, state[1], parts)
+
+    carry, results = threaded_loop(stride * runs, step, (carry, results))
+    return carry, jax.tree.map(lambda x: x.reshape(batch, *x.shape[2:]), results)
