@@ -132,14 +132,3 @@ def count_at_most(values: jax.Array, size: Extent) -> jax.Array:
     """int32 [size]: for each i, how many of the non-negative `values` are at most i."""
     counts = jnp.zeros(size + 1, jnp.int32).at[clamp(values, size + 1)].add(1)
     return jnp.cumsum(counts[:size], dtype=jnp.int32)
-
-
-def take_rows(table: jax.Array, rows: jax.Array) -> jax.Array:
-    """`take` for a large table, written so that XLA does not copy the table."""
-    if table.dtype != jnp.bfloat16:
-        return take(table, rows)
-    # On a CPU, XLA converts the whole bfloat16 operand of a gather to float32, so we gather bits.
-    # The barrier gives each gather its own bitcast, which fuses into it. A bitcast that is shared
-    # or hoisted out of a loop becomes a copy.
-    table, rows = lax.optimization_barrier((table, rows))
-    return floats.from_bits(take(floats.to_bits(table), rows), table.dtype)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.inputs import is_empty
 from jax_ascend_ops.core.types import Extent
 
@@ -22,6 +23,17 @@ def take(source: jax.Array, rows: jax.Array) -> jax.Array:
     if is_empty(*source.shape):
         return jnp.zeros_like(source, shape=(*rows.shape, *source.shape[1:]))
     return source.at[rows].get(mode="clip", wrap_negative_indices=False)
+
+
+def take_rows(table: jax.Array, rows: jax.Array) -> jax.Array:
+    """`take` for a large table, written so that XLA does not copy the table."""
+    if table.dtype != jnp.bfloat16:
+        return take(table, rows)
+    # On a CPU, XLA converts the whole bfloat16 operand of a gather to float32, so we gather bits.
+    # The barrier gives each gather its own bitcast, which fuses into it. A bitcast that is shared
+    # or hoisted out of a loop becomes a copy.
+    table, rows = lax.optimization_barrier((table, rows))
+    return floats.from_bits(take(floats.to_bits(table), rows), table.dtype)
 
 
 def clamp(positions: jax.Array, size: Extent) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Connects the cache write and the scores to their Pallas kernels."""
+"""Connects the cache write, the scores and the top-k selection to their Pallas kernels."""
 
 import functools
 import math
@@ -14,19 +14,22 @@ from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import iota, take
 from jax_ascend_ops.core.operator import Backend
 from jax_ascend_ops.core.types import ArrayType
-from jax_ascend_ops.indexer.formats import FP8_DTYPES
+from jax_ascend_ops.indexer.formats import FORMATS, FP8_DTYPES
 from jax_ascend_ops.indexer.operands import ScoreInputs, WriteInputs, write_as_bytes
 from jax_ascend_ops.indexer.quantiser import Quantiser
 from jax_ascend_ops.pallas.cache_write import cpu as cpu_write
 from jax_ascend_ops.pallas.cache_write import gpu as gpu_write
 from jax_ascend_ops.pallas.cache_write import tiling as write_tiling
 from jax_ascend_ops.pallas.cache_write import tpu as tpu_write
+from jax_ascend_ops.pallas.scores import cpu as cpu_scores
 from jax_ascend_ops.pallas.scores import gpu as gpu_scores
 from jax_ascend_ops.pallas.scores import tiling as score_tiling
 from jax_ascend_ops.pallas.scores import tpu as tpu_scores
 from jax_ascend_ops.pallas.scores.operands import ScoreOperands
 from jax_ascend_ops.pallas.scores.tiling import ScoreTiling
 from jax_ascend_ops.pallas.tiling import Declined, Tiling, ceil_div, round_up
+from jax_ascend_ops.pallas.top_k import cpu as cpu_top_k
+from jax_ascend_ops.pallas.top_k import tiling as top_k_tiling
 
 
 def _write_tiling(
@@ -48,7 +51,8 @@ def _tpu_write_tiling(
     device: Device, operands: WriteInputs[ArrayType], *, quantiser: Quantiser, **knobs: int
 ) -> Tiling:
     tiling = _write_tiling(write_tiling.tpu_tiling, device, operands, quantiser=quantiser, **knobs)
-    return write_tiling.UncompiledWriteTiling(**vars(tiling)) if quantiser.ceil_scale else tiling
+    is_uncompiled = quantiser.ceil_scale or quantiser.flashmla_scale
+    return write_tiling.UncompiledWriteTiling(**vars(tiling)) if is_uncompiled else tiling
 
 
 def _write_on_cpu(
@@ -119,9 +123,9 @@ WRITE = {
 }
 
 
-# The scores' kernels multiply in bfloat16 and still get exact products. Every 8-bit code is exact
-# in bfloat16, each query is split into bfloat16 pieces that add up to it, and a key's scale is
-# applied only after the products are summed.
+# The scores' GPU and TPU kernels multiply in bfloat16 and still get exact products. Every 8-bit
+# code is exact in bfloat16, each query is split into bfloat16 pieces that add up to it, and a key's
+# scale is applied only after the products are summed.
 
 
 def _piece_count(dtype: np.dtype) -> int:
@@ -142,17 +146,17 @@ def _split_into_bfloat16(q: jax.Array) -> jax.Array:
 
 
 def _score_tiling(
-    make_tiling: Callable[..., ScoreTiling],
+    make_tiling: Callable[..., Tiling],
     device: Device,
     operands: ScoreInputs[ArrayType],
     *,
     quantiser: Quantiser,
     block_size: int,
     **knobs: int,
-) -> ScoreTiling:
+) -> Tiling:
     if device.platform == "cuda" and not device.is_hopper:
         raise Declined(f"it needs a Hopper GPU, for wgmma and TMA; got {device.kind}")
-    if quantiser.codes_per_byte != 1:
+    if device.platform != "cpu" and quantiser.codes_per_byte != 1:
         raise Declined(f"the cache must hold 8-bit codes; got {quantiser.element_format}")
     batch, queries, heads, width = operands.q.shape
     extents = score_tiling.ScoreExtents(
@@ -223,7 +227,27 @@ def _scores(
     return scores[:, : operands.q.shape[1], : operands.block_table.shape[1] * block_size]
 
 
+def _scores_on_cpu(
+    tiling: score_tiling.CpuScoreTiling,
+    operands: ScoreInputs[jax.Array],
+    *,
+    quantiser: Quantiser,
+    block_size: int,
+) -> jax.Array:
+    element_format = FORMATS[quantiser.element_format]
+    decoding = cpu_scores.Decoding(
+        element_format.bits, element_format.decode, quantiser.decode_scales
+    )
+    arrays = cpu_scores.PagedScoreOperands(operands.q.astype(jnp.float32), *operands[1:])
+    return cpu_scores.score_keys(decoding, tiling, arrays, block_size)
+
+
 SCORES = {
+    "cpu": Backend(
+        functools.partial(_score_tiling, score_tiling.cpu_tiling),
+        _scores_on_cpu,
+        score_tiling.CPU_SWEEP,
+    ),
     "cuda": Backend(
         functools.partial(_score_tiling, score_tiling.gpu_tiling),
         functools.partial(_scores, on_gpu=True),
@@ -237,4 +261,26 @@ SCORES = {
         "the kernel has only been interpreted, and never compiled for a TPU",
     ),
 }
-BEST_POSITIONS: dict[str, Backend] = {}
+
+
+def _top_k_tiling(
+    device: Device, scores: ArrayType, limits: ArrayType, *, top_k: int
+) -> top_k_tiling.TopKTiling:
+    return top_k_tiling.cpu_tiling(limits.size, scores.shape[2], top_k)
+
+
+def _score_sort_key(scores: jax.Array) -> jax.Array:
+    """Both zeros get one key, and a NaN of either sign gets that of +inf."""
+    bits = floats.to_bits(jnp.where(scores < np.inf, scores, np.inf))
+    return floats.sort_key(bits, jnp.float32)
+
+
+def _best_positions_on_cpu(
+    tiling: top_k_tiling.TopKTiling, scores: jax.Array, limits: jax.Array, *, top_k: int
+) -> jax.Array:
+    rows = scores.reshape(limits.size, -1)
+    positions = cpu_top_k.best_positions(_score_sort_key, tiling, rows, limits.ravel(), top_k)
+    return positions.reshape(*limits.shape, top_k)
+
+
+BEST_POSITIONS = {"cpu": Backend(_top_k_tiling, _best_positions_on_cpu)}

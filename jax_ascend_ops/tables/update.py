@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_ascend_ops.bag import operator as bag_operator
-from jax_ascend_ops.bag.bags import Bags, by_feature, in_table, take_rows
+from jax_ascend_ops.bag.bags import Bags, by_feature, in_table
 from jax_ascend_ops.bag.kernels.gradient import sorted_terms
 from jax_ascend_ops.bag.options import GradientAttributes, Mode
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.device import Device
-from jax_ascend_ops.core.indexing import int32, iota, take
+from jax_ascend_ops.core.indexing import int32, iota, take, take_rows
 from jax_ascend_ops.core.inputs import is_empty
 from jax_ascend_ops.core.operator import Backend, Operator
 from jax_ascend_ops.core.types import ArrayType, Extent

@@ -4,13 +4,24 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+from jax_ascend_ops.pallas.backends.cpu.product import RegisterTile
+from jax_ascend_ops.pallas.backends.cpu.tiling import CpuTiling, cost_of_products, threads_for
 from jax_ascend_ops.pallas.backends.tpu.tiling import TPU_LANES
-from jax_ascend_ops.pallas.tiling import Declined, Tiling, ceil_div, require_elements, round_up
+from jax_ascend_ops.pallas.tiling import (
+    Declined,
+    Tiling,
+    ceil_div,
+    power_of_two_within,
+    require_elements,
+    round_up,
+)
 
+_CPU_QUERY_BYTES = 2**18  # The queries of a block should stay in the second-level cache.
 GPU_TILE_KEYS = 64  # The rows of one wgmma.
 _GPU_SHARED_BYTES = 110 * 1024  # Two blocks of this size fit on a multiprocessor.
 _TPU_MAX_PAGES = 2**17  # The page numbers must fit in scalar memory.
 
+CPU_SWEEP = ({"queries": 4}, {"queries": 32}, {"keys": 4096})
 GPU_SWEEP = ({"keys": 128}, {"keys": 256}, {"keys": 512})
 TPU_SWEEP = ({"keys": 256}, {"keys": 1024})
 
@@ -51,6 +62,40 @@ class ScoreTiling(Tiling):
     keys: int
     queries: int
     heads: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class CpuScoreTiling(CpuTiling):
+    """A block scores some `queries` of one sequence against a span of so many `keys`.
+
+    Attributes:
+        tile: Its rows are heads, and its columns are the keys of a panel.
+    """
+
+    tile: RegisterTile
+    keys: int
+    queries: int
+
+
+def cpu_tiling(
+    extents: ScoreExtents,
+    *,
+    keys: int = 512,
+    queries: int | None = None,
+    tile: tuple[int, int] | None = None,
+    threads: int | None = None,
+) -> CpuScoreTiling:
+    _require_supported(extents, block_multiple=1)
+    registers = RegisterTile.for_columns(power_of_two_within(extents.keys))
+    registers = RegisterTile(*tile or registers)
+    query_elements = extents.heads * extents.width
+    products = extents.batch * extents.queries * extents.keys * query_elements
+    return CpuScoreTiling(
+        threads=threads or threads_for(cost_of_products(products)),
+        tile=registers,
+        keys=round_up(keys, registers.columns),
+        queries=min(queries or max(_CPU_QUERY_BYTES // (4 * query_elements), 1), extents.queries),
+    )
 
 
 def _require_supported(extents: ScoreExtents, block_multiple: int) -> None:

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ascend_ops.bag.bags import Bags, by_sample, pooled_dtype, take_rows
+from jax_ascend_ops.bag.bags import Bags, by_sample, pooled_dtype
 from jax_ascend_ops.bag.kernels.arithmetic import RowPooling
 from jax_ascend_ops.bag.options import ForwardAttributes, Mode, knobs_among
 from jax_ascend_ops.bag.packing import Packing, row_width
 from jax_ascend_ops.core.device import Device
+from jax_ascend_ops.core.indexing import take_rows
 from jax_ascend_ops.core.operator import NOT_COMPILED_FOR_TPU, Backend
 from jax_ascend_ops.core.types import ArrayType
 from jax_ascend_ops.pallas.backends.cpu.tiling import CpuTiling

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.bag.bags import Bags, is_pooled, take_rows
+from jax_ascend_ops.bag.bags import Bags, is_pooled
 from jax_ascend_ops.bag.xla.groups import GroupedBags, Groups
 from jax_ascend_ops.bag.xla.runs import BLOCK, add_runs, merge_runs
 from jax_ascend_ops.core.cpu_loops import threaded_loop
-from jax_ascend_ops.core.indexing import int32, iota, take
+from jax_ascend_ops.core.indexing import int32, iota, take, take_rows
 from jax_ascend_ops.core.inputs import is_static
 
 Strategy = Literal["columns", "scatter", "tree", "empty"]

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.bag.bags import NO_POSITION, Bags, by_sample, in_table, pooled_dtype, take_rows
+from jax_ascend_ops.bag.bags import NO_POSITION, Bags, by_sample, in_table, pooled_dtype
 from jax_ascend_ops.bag.options import ForwardAttributes, Mode
 from jax_ascend_ops.bag.packing import Packing, row_width
 from jax_ascend_ops.bag.xla.folds import Fold, Gathered, Reducer, Strategy, XlaBagTiling
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.device import Device
-from jax_ascend_ops.core.indexing import take
+from jax_ascend_ops.core.indexing import take, take_rows
 from jax_ascend_ops.core.inputs import is_empty, is_static
 from jax_ascend_ops.core.operator import Backend
 from jax_ascend_ops.core.types import ArrayType

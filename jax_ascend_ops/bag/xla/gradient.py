@@ -6,13 +6,12 @@ from typing import Literal, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jax_ascend_ops.bag.bags import Bags
 from jax_ascend_ops.bag.index_gradients import IndexGradients, first_position_of_rows
 from jax_ascend_ops.bag.options import GradientAttributes
 from jax_ascend_ops.bag.xla.repeats import add_repeats
-from jax_ascend_ops.bag.xla.runs import merge_runs
+from jax_ascend_ops.bag.xla.runs import merge_runs, sort_into_runs
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty, is_static
@@ -120,7 +119,7 @@ def _sum_at_first_positions(
     if tiling.strategy in ("lookup", "empty"):
         firsts = take(first_position_of_rows(rows, table_rows), rows)
     else:
-        order, starts, stops = _sort_into_runs(rows)
+        order, starts, stops = sort_into_runs(rows)
         firsts = _unsort(order, take(order, starts))
     is_first = contributes & (firsts == positions)
     if tiling.strategy == "empty":  # With no columns, there are still rows to report.
@@ -135,16 +134,6 @@ def _sum_at_first_positions(
         totals = gradients.at(positions, is_first)
         totals = add_repeats(totals, gradients, contributes & ~is_first, firsts, tiling.chunk)
     return jnp.where(is_first, rows, int32(table_rows)), totals
-
-
-def _sort_into_runs(rows: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The positions sorted by row, and the start and stop of each one's run of equal rows."""
-    size = rows.shape[0]
-    sorted_rows, order = lax.sort((rows, iota(size)), num_keys=1, is_stable=True)
-    changes = sorted_rows[1:] != sorted_rows[:-1]
-    starts = lax.cummax(jnp.where(jnp.pad(changes, (1, 0)), iota(size), 0))
-    stops = jnp.where(jnp.pad(changes, (0, 1)), iota(size) + 1, int32(size))
-    return order, starts, lax.cummin(stops, reverse=True)
 
 
 def _unsort(order: jax.Array, values: jax.Array) -> jax.Array:

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ascend_ops.bag.bags import Bags, is_pooled, take_rows
+from jax_ascend_ops.bag.bags import Bags, is_pooled
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.cpu_loops import on_all_threads
 from jax_ascend_ops.core.device import Device
-from jax_ascend_ops.core.indexing import int32, take
+from jax_ascend_ops.core.indexing import int32, take, take_rows
 from jax_ascend_ops.core.inputs import is_empty, is_static
 from jax_ascend_ops.core.operator import Backend
 from jax_ascend_ops.core.types import ArrayType, Extent

@@ -34,6 +34,16 @@ def add_runs(total: jax.Array, targets: jax.Array, values: jax.Array, levels: in
     return total.at[targets].add(values, mode="drop", wrap_negative_indices=False)
 
 
+def sort_into_runs(rows: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The positions sorted by row, and the start and stop of each one's run of equal rows."""
+    size = rows.shape[0]
+    sorted_rows, order = lax.sort((rows, iota(size)), num_keys=1, is_stable=True)
+    changes = sorted_rows[1:] != sorted_rows[:-1]
+    starts = lax.cummax(jnp.where(jnp.pad(changes, (1, 0)), iota(size), 0))
+    stops = jnp.where(jnp.pad(changes, (0, 1)), iota(size) + 1, int32(size))
+    return order, starts, lax.cummin(stops, reverse=True)
+
+
 def merge_runs(
     combine: Callable[[jax.Array, jax.Array], jax.Array],
     values: jax.Array,

@@ -4,6 +4,7 @@ llvmlite's own builder follows a pointer setting of the whole process, which num
 with typed pointers is read by every supported LLVM, whatever that setting is.
 """
 
+import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
-from jax_ascend_ops.pallas.tiling import Declined
+from jax_ascend_ops.pallas.tiling import Declined, round_up
 
 BOOL, I32, I64 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.int64)
 F16, BF16 = np.dtype(np.float16), np.dtype(jnp.bfloat16)
@@ -81,13 +82,14 @@ class Builder:
     Attributes:
         globals: The declarations and constants that the function needs, in order of first use.
         stack_bytes: What `allocate` has reserved so far.
+        heap_bytes: Likewise for `allocate_on_heap`.
         contracts: Whether a float product may be fused with the sum that follows it.
     """
 
     def __init__(self, *, contracts: bool = False) -> None:
         self.contracts = contracts
         self.globals: dict[str, None] = {}
-        self.stack_bytes = 0
+        self.stack_bytes = self.heap_bytes = 0
         self._numbers = itertools.count()
         self._allocations: list[str] = []
         self._lines: list[str] = []
@@ -140,6 +142,20 @@ class Builder:
         name = f"%v{next(self._numbers)}"
         self._allocations.append(f"  {name} = alloca i8, i64 {size}, align 64")
         return name
+
+    def allocate_on_heap(self, size: int) -> str:
+        """Likewise for a part of `%heap`, which the function's caller provides."""
+        name = f"%v{next(self._numbers)}"
+        self._allocations.append(f"  {name} = getelementptr i8, i8* %heap, i64 {self.heap_bytes}")
+        self.heap_bytes += round_up(size, 64)
+        return name
+
+    def message(self, text: str) -> str:
+        """An `i8*` to a constant C string, as an operand."""
+        array = f"[{len(text) + 1} x i8]"
+        symbol = f"@message.{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+        self.globals[f'{symbol} = private constant {array} c"{text}\\00"'] = None
+        return f"i8* bitcast ({array}* {symbol} to i8*)"
 
     def constant(self, array: np.ndarray) -> Value:
         """Floats are given by their bits, so that every NaN and subnormal stays as it is."""

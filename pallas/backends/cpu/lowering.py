@@ -10,13 +10,21 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, DropVar, JaxprEqn, Literal, Var
 
-from jax_ascend_ops.pallas.backends.cpu import elementwise, memory, primitives, runtime, shapes
+from jax_ascend_ops.pallas.backends.cpu import (
+    elementwise,
+    memory,
+    primitives,
+    product,
+    runtime,
+    shapes,
+)
 from jax_ascend_ops.pallas.backends.cpu.ir import I32, Builder, Value, integer
 from jax_ascend_ops.pallas.backends.cpu.memory import CACHE_LINE_BYTES, Window
 from jax_ascend_ops.pallas.tiling import Declined
 
 # XLA's pool threads may have as little as 512 KiB of stack.
 MAX_STACK_BYTES = 2**16
+MAX_HEAP_BYTES = 2**25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,11 +90,13 @@ def _swap(lowering: Lowering, equation: JaxprEqn, ref: Window, x: Value, *indice
 
 
 def _empty_ref(lowering: Lowering, equation: JaxprEqn) -> list[Window]:
-    """Scratch that belongs to one block, on its thread's stack."""
+    """Scratch that belongs to one block, on its thread's stack or, if that is full, the heap."""
     b, array_type = lowering.builder, equation.params["ty"]
-    pointer = b.allocate(array_type.size * array_type.dtype.itemsize)
-    if b.stack_bytes > MAX_STACK_BYTES:
-        raise Declined(f"a block may have {MAX_STACK_BYTES} bytes of scratch; got {b.stack_bytes}")
+    size = array_type.size * array_type.dtype.itemsize
+    fits_stack = b.stack_bytes + size <= MAX_STACK_BYTES
+    pointer = b.allocate(size) if fits_stack else b.allocate_on_heap(size)
+    if b.heap_bytes > MAX_HEAP_BYTES:
+        raise Declined(f"a block may have {MAX_HEAP_BYTES} bytes of scratch; got {b.heap_bytes}")
     return [Window.whole(pointer, array_type, "a block's scratch")]
 
 
@@ -100,6 +110,17 @@ def _prefetch(lowering: Lowering, equation: JaxprEqn, ref: Window, *indices: Val
     is_line_aligned = CACHE_LINE_BYTES % unit == size % unit == row_bytes % unit == 0
     memory.prefetch(lowering.builder, window, is_line_aligned=is_line_aligned)
     return []
+
+
+def _product(
+    lowering: Lowering, equation: JaxprEqn, a: Window, b: Window, depth: Value, *indices: Value
+) -> list[Value]:
+    indexers = jax.tree.unflatten(equation.params["tree"], indices)
+    a, b = (
+        memory.sub_window(lowering.builder, ref, each, checked=lowering.checked)
+        for ref, each in zip((a, b), indexers, strict=True)
+    )
+    return product.emit(lowering.builder, a, b, depth, transpose_a=equation.params["transpose_a"])
 
 
 def _skip_remaining_blocks(lowering: Lowering, equation: JaxprEqn) -> list[Any]:
@@ -160,5 +181,6 @@ RULES: dict[str, Callable[..., Sequence[Any]]] = {
     "swap": _swap,
     "while": _while,
     primitives.prefetch_p.name: _prefetch,
+    product.product_p.name: _product,
     primitives.skip_remaining_blocks_p.name: _skip_remaining_blocks,
 }

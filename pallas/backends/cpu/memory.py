@@ -1,7 +1,6 @@
 """Refs: the address of a window, its loads and stores, and the checked mode's bounds tests."""
 
 import dataclasses
-import hashlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -78,16 +77,18 @@ def _as_index(b: Builder, index: Value | int) -> Value:
 def _check(b: Builder, window: Window, axis: int, start: Value, span: int) -> None:
     """Makes the block return an error message unless the span lies inside the axis."""
     message = f"out-of-bounds access to {window.name}, along axis {axis}"
-    array = f"[{len(message) + 1} x i8]"
-    symbol = f"@message.{hashlib.sha256(message.encode()).hexdigest()[:16]}"
-    b.globals[f'{symbol} = private constant {array} c"{message}\\00"'] = None
     # Compared without a sign, a negative start is too large.
     is_inside = b.compare("icmp ult", start, integer(max(window.shape[axis] - span + 1, 0)))
-    b.return_unless(is_inside, f"i8* bitcast ({array}* {symbol} to i8*)")
+    b.return_unless(is_inside, b.message(message))
 
 
 def _advance(b: Builder, pointer: str, offset: Value) -> str:
     return b.register(f"getelementptr i8, i8* {pointer}, {offset}")
+
+
+def moved(b: Builder, window: Window, offset: Value) -> Window:
+    """The window that lies `offset` bytes further on. Nothing checks that it is in bounds."""
+    return dataclasses.replace(window, pointer=_advance(b, window.pointer, offset))
 
 
 def _contiguous_runs(b: Builder, window: Window) -> tuple[list[str], int]:

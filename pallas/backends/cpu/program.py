@@ -8,9 +8,9 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from jax_ascend_ops.pallas.backends.cpu import runtime
-from jax_ascend_ops.pallas.backends.cpu.ir import BOOL, I32, Builder, Value
+from jax_ascend_ops.pallas.backends.cpu.ir import BOOL, I32, I64, Builder, Value, integer
 from jax_ascend_ops.pallas.backends.cpu.lowering import Lowering
-from jax_ascend_ops.pallas.backends.cpu.memory import Window
+from jax_ascend_ops.pallas.backends.cpu.memory import CACHE_LINE_BYTES, Window
 
 # The allocator takes buffers this large straight from the system, so each of their pages faults.
 HUGE_PAGE_BUFFER_BYTES = 2**25
@@ -21,6 +21,7 @@ _BODY_ATTRIBUTES = (
     'noinline nounwind "denormal-fp-math"="preserve-sign,preserve-sign" '
     '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
 )
+_PARAMETERS = "i32 %block, i64 %frame, i64 %job"
 
 
 class Buffer(NamedTuple):
@@ -69,11 +70,13 @@ def assemble(
             is_last_stage = all(each.jaxpr is not jaxpr for each in stages[:-1])
             lowering = Lowering(Builder(contracts=contracts), checked, is_last_stage)
             builder = _lower_body(lowering, jaxpr, name, buffers)
-            needed |= builder.globals
-            functions.append(
-                f"define internal i8* @body{number}(i32 %block, i64 %frame, i64 %job) "
-                f"{_BODY_ATTRIBUTES} {{\n{builder.text()}\n}}"
-            )
+            entry = _entry(number, builder.heap_bytes, name)
+            needed |= builder.globals | entry.globals
+            functions += [
+                f"define internal i8* @work{number}({_PARAMETERS}, i8* %heap) {_BODY_ATTRIBUTES} "
+                f"{{\n{builder.text()}\n}}",
+                f"define internal i8* @body{number}({_PARAMETERS}) {{\n{entry.text()}\n}}",
+            ]
     functions.append(_dispatcher([(body_numbers[id(jaxpr)], blocks) for jaxpr, blocks in stages]))
     most_blocks, all_blocks = (total(len(each.blocks) for each in stages) for total in (max, sum))
     functions.append(_handler(buffers, all_blocks, min(threads, most_blocks)))
@@ -94,6 +97,27 @@ def _lower_body(
         windows.append(Window.whole(pointer, buffer.type, label))
     lowering.run(jaxpr, Value("%block", I32), *windows)
     b.do("ret i8* null")
+    return b
+
+
+def _entry(number: int, heap_bytes: int, name: str) -> Builder:
+    """Calls a body with the heap that it needs, aligned to a cache line, and frees that again.
+
+    The allocator hands a thread the memory that it freed last, which is still in its caches.
+    """
+    b = Builder()
+    if not heap_bytes:
+        b.do(f"ret i8* {b.register(f'call i8* @work{number}({_PARAMETERS}, i8* null)')}")
+        return b
+    address = b.call("malloc", I64, 1, integer(heap_bytes + CACHE_LINE_BYTES))
+    failure = b.message(f"the kernel {name} could not allocate {heap_bytes} bytes of scratch")
+    b.return_unless(b.compare("icmp ne", address, integer(0)), failure)
+    beyond = b.binary("add", address, integer(CACHE_LINE_BYTES))
+    heap = b.register(f"inttoptr {b.binary('and', beyond, integer(-CACHE_LINE_BYTES))} to i8*")
+    message = b.register(f"call i8* @work{number}({_PARAMETERS}, i8* {heap})")
+    b.globals["declare void @free(i64)"] = None
+    b.do(f"call void @free({address})")
+    b.do(f"ret i8* {message}")
     return b
 
 

@@ -18,8 +18,8 @@ class SortScratch(NamedTuple):
     """The sort's memory, all int32. Each pass reads one half of `pairs` and writes the other.
 
     Attributes:
-        pairs: [2, N, 2]. The caller fills `pairs[0]` with keys that are not negative, each followed
-            by its value. Side by side, they take half as many cache lines to scatter.
+        pairs: [2, N, 2]. The caller fills `pairs[0]` with keys, which sort as unsigned, each
+            followed by its value. Side by side, they take half as many cache lines to scatter.
         counts: [blocks, 2^digit_bits].
     """
 
@@ -68,6 +68,15 @@ class RadixSort(NamedTuple):
             blocks = range(number * self.blocks, (number + 1) * self.blocks)
             stages += [Stage(count, blocks), Stage(place, range(1)), Stage(move, blocks)]
         return stages
+
+    def run_in_block(self, refs: SortScratch) -> None:
+        """Sorts on the calling thread, for a kernel in which each block has a list of its own."""
+        assert self.blocks == 1
+
+        @loops.each(0, self.passes)
+        def _(number: jax.Array) -> None:
+            for step in (self._count, self._place, self._move):
+                step(number, refs)
 
     def _for_each_key(
         self, number: jax.Array, refs: SortScratch, visit: Callable[..., None]

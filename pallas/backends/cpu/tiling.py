@@ -31,6 +31,11 @@ class CpuTiling(Tiling):
         return self.copies or self.slower
 
 
+def cost_of_products(count: int) -> int:
+    """The cost of so many multiply-adds in a matrix product."""
+    return count // 4
+
+
 def threads_for(cost: int) -> int:
     """The number of threads that minimises the time to wake them plus one's share of the work."""
     return max(math.isqrt(cost // _WAKE_COST), 1)

@@ -1,0 +1,1 @@
+"""Connects sparse attention to its Pallas kernels."""

@@ -1,0 +1,1 @@
+"""The kernel of sparse attention's backward pass."""
