@@ -139,9 +139,7 @@ class IndexerCache:
         quantiser = checks.check_quantiser(
             quant_mode, element_format, round_scale, x_scale, ceil_scale
         )
-        if inputs.is_static(num_blocks):
-            num_blocks = checks.check_positive("num_blocks", num_blocks)
-        block_size = checks.check_positive("block_size", block_size, checks.MAX_SLOTS)
+        num_blocks, block_size = checks.check_blocks(num_blocks, block_size)
         head_dim = inputs.as_integer("head_dim", head_dim)
         checks.check_head_dim("head_dim", head_dim)
         checks.check_slot_count(num_blocks, block_size)
@@ -175,9 +173,7 @@ class IndexerCache:
                 given twice. Nothing has then been written or donated.
         """
         checks.check_not_stacked(self._codes)
-        keys = checks.check_keys(x)
-        if keys.shape[-1] != self.head_dim:
-            raise ValueError(f"x must have shape [..., {self.head_dim}]; got {keys.shape}")
+        keys = checks.check_keys(x, width=self.head_dim)
         slots = checks.check_slot_mapping(slot_mapping, keys, self._codes.shape[-2])
         in_place, request = inputs.as_flag("donate", donate), Request.of(implementation)
         write = operator.write_in_place if in_place else operator.write_to_copy
@@ -385,8 +381,7 @@ class IndexerCache:
         width = _VLLM_HEAD_DIM // quantiser.codes_per_byte
         if packed.dtype != np.uint8:
             raise TypeError(f"packed must be uint8; got {packed.dtype}")
-        has_deepgemm_axis = packed.ndim > 3 and packed.shape[-2] == 1
-        slots_shape = packed.shape[: -2 if has_deepgemm_axis else -1]
+        slots_shape = checks.slots_shape_of_packed(packed.shape)
         if packed.ndim < 3 or packed.shape[-1] != width + 4 or inputs.is_empty(*slots_shape[-2:]):
             raise ValueError(
                 f"packed must have shape [..., blocks, size, {width + 4}]; got {packed.shape}"

@@ -168,8 +168,21 @@ def check_slot_count(num_blocks: Extent, block_size: Extent) -> None:
         )
 
 
+def check_blocks(num_blocks: Extent, block_size: object) -> tuple[Extent, int]:
+    """Checks the sizes of a new cache. The number of blocks may be symbolic."""
+    if inputs.is_static(num_blocks):
+        num_blocks = check_positive("num_blocks", num_blocks)
+    return num_blocks, check_positive("block_size", block_size, MAX_SLOTS)
+
+
+def slots_shape_of_packed(shape: Shape) -> Shape:
+    """[..., blocks, size] of a cache's bytes, which may have an axis of 1 ahead of their last."""
+    has_head_axis = len(shape) > 3 and shape[-2] == 1
+    return shape[: -2 if has_head_axis else -1]
+
+
 def check_not_stacked(codes: Array) -> None:
-    """Checks the codes of an `IndexerCache` whose slots are about to be used."""
+    """Checks the codes of a cache whose slots are about to be used."""
     if codes.ndim != 2:
         raise ValueError(
             f"cache must be a single cache; got a stack of shape {codes.shape[:-2]}. Use jax.vmap "
@@ -258,16 +271,16 @@ def check_stacked_cann_arrays(
     return head_dim
 
 
-def _check_key_shape(x: Shape) -> None:
-    shapes.check_rank("x", x, at_least=2)
-    check_head_dim("the last extent of x", x[-1])
-
-
-def check_keys(x: object) -> Array:
+def check_keys(x: object, width: int | None = None) -> Array:
+    """Checks keys [..., width]. Without a `width`, any valid `head_dim` will do."""
     keys = inputs.as_array("x", x)
     if inputs.device_dtype(keys) not in _KEY_DTYPES:
         raise TypeError(f"x must be float16, bfloat16 or float32; got {keys.dtype}")
-    _check_key_shape(keys.shape)
+    shapes.check_rank("x", keys.shape, at_least=2)
+    if width is None:
+        check_head_dim("the last extent of x", keys.shape[-1])
+    elif keys.shape[-1] != width:
+        raise ValueError(f"x must have shape [..., {width}]; got {keys.shape}")
     return keys
 
 
@@ -334,7 +347,7 @@ def check_residual(residual: object, batch: Extent, compress_ratio: int) -> Arra
     array = inputs.as_integer_array("residual", residual)
     if array.ndim and array.shape != (batch,):
         raise ValueError(f"residual must be a scalar or have shape ({batch},); got {array.shape}")
-    _check_range("residual", inputs.concrete_values(array), compress_ratio)
+    check_range("residual", inputs.concrete_values(array), compress_ratio)
     return array
 
 
@@ -350,17 +363,18 @@ def check_sequences(
             f"block_table must span fewer than 2^31 keys; got {blocks} blocks of {block_size}"
         )
     known_lengths, table = inputs.concrete_values(lengths), inputs.concrete_values(block_table)
-    _check_range("lengths", known_lengths, blocks * block_size + 1)
+    check_range("lengths", known_lengths, blocks * block_size + 1)
     if known_lengths is not None and table is not None and _any_out_of_range(table, num_blocks):
         in_use = np.arange(table.shape[1]) * block_size < known_lengths[:, None]
-        _check_range("block_table's entries in use", table[in_use], num_blocks)
+        check_range("block_table's entries in use", table[in_use], num_blocks)
 
 
 def _any_out_of_range(values: np.ndarray, stop: Extent) -> bool:
     return inputs.is_static(stop) and not inputs.all_in_range(values, stop)
 
 
-def _check_range(name: str, values: np.ndarray | None, stop: Extent) -> None:
+def check_range(name: str, values: np.ndarray | None, stop: Extent) -> None:
+    """Raises unless the values are in [0, stop), or either they or `stop` are not known."""
     if values is not None and _any_out_of_range(values, stop):
         outside = values[(values < 0) | (values >= stop)]
         raise ValueError(f"{name} must be in [0, {stop}); got {outside[0]}")

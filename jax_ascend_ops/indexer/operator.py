@@ -60,14 +60,16 @@ BEST_POSITIONS = Operator(
 
 
 @jax.custom_jvp
-def _forbid_gradient(x: jax.Array) -> jax.Array:
+def forbid_gradient(x: jax.Array) -> jax.Array:
+    """The identity, which raises if it is differentiated."""
     return x
 
 
-@_forbid_gradient.defjvp
+@forbid_gradient.defjvp
 def _raise_for_gradient(*_: object) -> NoReturn:
     raise TypeError(
-        "indexer_quant_cache has no gradient, as it rounds to codes; pass jax.lax.stop_gradient(x)"
+        "indexer_quant_cache has no gradient, and nor has a cache's write, as they round to codes; "
+        "pass jax.lax.stop_gradient(x)"
     )
 
 
@@ -88,8 +90,8 @@ def _write(
         operands = WriteInputs(
             # FP8 keeps its dtype, because viewing it as bytes would copy the cache on a CPU.
             cache=as_bytes(cache) if cache.dtype == jnp.float4_e2m1fn else cache,
-            scales=_forbid_gradient(scales),
-            x=_forbid_gradient(x).reshape(slots.size, x.shape[-1]),
+            scales=forbid_gradient(scales),
+            x=forbid_gradient(x).reshape(slots.size, x.shape[-1]),
             slots=saturate_to_int32(slots).ravel(),
         )
         new_cache, new_scales = compute(WRITE, request, operands, quantiser=quantiser)

@@ -53,6 +53,8 @@ class Quantiser:
     Attributes:
         source: The dtype that the keys had before they were widened to float32; see `for_keys_of`.
         ceil_scale: Whether mode 3 follows vLLM's rule, which rounds scales up, instead of CANN's.
+        flashmla_scale: Whether mode 1 follows FlashMLA's rule, as a `LatentCache` does: the scale
+            is the least power of two that is at least both amax / largest and 1e-4.
     """
 
     mode: Mode
@@ -61,9 +63,11 @@ class Quantiser:
     x_scale: float
     source: np.dtype | None = None
     ceil_scale: bool = False
+    flashmla_scale: bool = False
 
     def __repr__(self) -> str:
-        return f"mode {self.mode} {self.element_format}"
+        rule = " with FlashMLA's scale" if self.flashmla_scale else ""
+        return f"mode {self.mode} {self.element_format}{rule}"
 
     def for_keys_of(self, dtype: np.dtype) -> "Quantiser":
         """The quantiser for keys of `dtype`. `codes` treats float16 keys differently."""
@@ -99,6 +103,9 @@ class Quantiser:
         if self.mode == STATIC:
             return amax, jnp.full_like(amax, floats.bits_of(abs(self.x_scale), np.float32))
         largest = FORMATS[self.element_format].largest
+        if self.flashmla_scale:
+            exponent = jnp.maximum(_ceil_log2_of_ratio(amax, largest), math.ceil(math.log2(1e-4)))
+            return (127 + exponent) << 23, (127 - exponent) << 23
         if self.mode == ROW_SCALED:
             return self._row_scale_and_factor(amax, np.float32(1 / largest))
         if self.mode == MX_FP8:
@@ -106,10 +113,8 @@ class Quantiser:
             exponent = _ceil_exponent(floats.to_bits(clamped * np.float32(1 / largest)))
             factor = (254 - exponent) << 23
         elif self.ceil_scale:
-            # The difference of two floats' bits has the exponent of their ratio, and a mantissa of
-            # zero only if that ratio is a power of two.
-            above_largest = jnp.minimum(amax, INF_BITS) - floats.bits_of(largest, np.float32)
-            exponent = jnp.minimum(jnp.maximum(_ceil_exponent(above_largest) + 127, 1), 254)
+            exponent = _ceil_log2_of_ratio(jnp.minimum(amax, INF_BITS), largest) + 127
+            exponent = jnp.minimum(jnp.maximum(exponent, 1), 254)
             factor = (254 - exponent) << 23
         else:
             exponent = jnp.maximum((amax >> 23) - int(math.log2(largest)), 0)
@@ -211,6 +216,15 @@ def _to_int32(x: jax.Array) -> jax.Array:
 def _ceil_exponent(bits: jax.Array) -> jax.Array:
     """The exponent field of a non-negative float, plus 1 if its mantissa is not zero."""
     return (bits + _MANTISSA_MASK) >> 23
+
+
+def _ceil_log2_of_ratio(bits: jax.Array, divisor: float) -> jax.Array:
+    """⌈log₂(x / divisor)⌉, exactly, from the bits of a normal x.
+
+    The difference of two floats' bits has the exponent of their ratio, and a mantissa of zero only
+    if that ratio is a power of two.
+    """
+    return _ceil_exponent(bits - floats.bits_of(divisor, np.float32))
 
 
 def _reciprocal(bits: jax.Array) -> jax.Array:

@@ -96,6 +96,17 @@ def _quantise_rows(
     return encode(scaled, element_format), jnp.where(floats.to_bits(amax) == 0, 0, scale)
 
 
+def _quantise_rows_as_flashmla(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Mode 1 in E4M3, with the least scale from 2^-13, just above 1e-4, that clips nothing."""
+    x = x.astype(jnp.float32)
+    amax = ieee.max_abs(jnp.where(jnp.isfinite(x), x, 0))
+    # The largest magnitude that fits under each scale. Every float32 fits under the next, 2^120.
+    capacities = (_LARGEST["e4m3"] * 2.0 ** np.arange(-13, 120)).astype(np.float32)
+    exponent = -13 + (amax > capacities[None]).sum(-1, jnp.int32, keepdims=True)
+    scaled = ieee.multiply(x, ieee.power_of_two(-exponent))
+    return encode(jnp.where(jnp.isfinite(x), scaled, x), "e4m3"), ieee.power_of_two(exponent)
+
+
 def _in_groups(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32).reshape(x.shape[0], x.shape[1] // 32, 32)
 
@@ -150,6 +161,8 @@ def _quantise(x: jax.Array, quantiser: Quantiser) -> tuple[jax.Array, jax.Array 
     """The bytes and the scales of keys [T, d]. Mode 2 has no scales."""
     if quantiser.mode == MX_FP8:
         return _quantise_mx_fp8(x, quantiser.element_format)
+    if quantiser.flashmla_scale:
+        return _quantise_rows_as_flashmla(x)
     if quantiser.mode == ROW_SCALED:
         return _quantise_rows(x, quantiser.element_format, quantiser.round_scale)
     if quantiser.mode == MX_FP4:
@@ -158,18 +171,21 @@ def _quantise(x: jax.Array, quantiser: Quantiser) -> tuple[jax.Array, jax.Array 
     return encode(scaled, quantiser.element_format), None
 
 
+def store_rows(stored: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
+    """Overwrites the start of row `slots[t]` with `new[t]`, if `stored` has such a row."""
+    rows = stored.reshape(math.prod(stored.shape[:-1]), stored.shape[-1])
+    spare = int32(rows.shape[0])  # A row past the end, which takes the skipped tokens.
+    slots = jnp.where((slots >= 0) & (slots < spare), slots, spare)
+    written = jnp.pad(rows, ((0, 1), (0, 0))).at[slots, : new.shape[1]].set(new)
+    return written[:-1].reshape(stored.shape)
+
+
 def write(operands: WriteInputs[jax.Array], *, quantiser: Quantiser) -> tuple[jax.Array, jax.Array]:
     """Stores each key's bytes and scales at the start of its slot's rows."""
     new_codes, new_scales = _quantise(operands.x, quantiser)
 
     def store(stored: jax.Array, new: jax.Array | None) -> jax.Array:
-        if new is None:
-            return stored
-        rows = stored.reshape(math.prod(stored.shape[:-1]), stored.shape[-1])
-        spare = int32(rows.shape[0])  # A row past the end, which takes the skipped tokens.
-        slots = jnp.where((operands.slots >= 0) & (operands.slots < spare), operands.slots, spare)
-        written = jnp.pad(rows, ((0, 1), (0, 0))).at[slots, : new.shape[1]].set(new)
-        return written[:-1].reshape(stored.shape)
+        return stored if new is None else store_rows(stored, operands.slots, new)
 
     return write_as_bytes(
         lambda cache, scales: (store(cache, new_codes), store(scales, new_scales)), operands

@@ -89,7 +89,7 @@ def _pack_nibbles(codes: jax.Array) -> jax.Array:
     return codes[:, 0::2] | (codes[:, 1::2] << 4)
 
 
-def _scatter(stored: jax.Array, slots: jax.Array, rows: jax.Array) -> jax.Array:
+def store_rows(stored: jax.Array, slots: jax.Array, rows: jax.Array) -> jax.Array:
     """Stores `rows` in their slots. It keeps the array's shape, since a reshape would copy it."""
     index: tuple[jax.Array | int, ...] = (slots,)
     if stored.ndim == 4:
@@ -104,8 +104,8 @@ def _write(
     def write(cache: jax.Array, scales: jax.Array) -> tuple[jax.Array, jax.Array]:
         new_codes, new_scales = _quantise(tiling, operands.x, quantiser)
         if quantiser.writes_scales:
-            scales = _scatter(scales, operands.slots, new_scales)
-        return _scatter(cache, operands.slots, new_codes), scales
+            scales = store_rows(scales, operands.slots, new_scales)
+        return store_rows(cache, operands.slots, new_codes), scales
 
     return write_as_bytes(write, operands)
 

@@ -48,6 +48,16 @@ def test_cache_write_with_ceil_scale(target):
     assert program.temporary_bytes < MB
 
 
+def test_latent_cache_write_in_place_past_2_gib(target):
+    if not target.is_gpu and not os.environ.get("JAO_COMPILE_UNTRIED"):
+        pytest.skip("it has never been compiled for a TPU; set JAO_COMPILE_UNTRIED=1 to try")
+    cache = jax.eval_shape(lambda: jao.LatentCache.empty(2**16 + 2, 64))
+    operands = cache, spec((1000, 576), jnp.bfloat16), spec((1000,), jnp.int32)
+    program, _ = compile_kernel(target, jao.LatentCache.write, *operands, donated=1, registers=128)
+    assert program.temporary_bytes < 4 * MB
+    assert program.aliased_bytes >= (2**16 + 2) * 64 * 656 > 2**31
+
+
 def test_cache_write_to_canns_arrays(target):
     stored = spec((4096, 64, 1, 128), jnp.float8_e4m3fn), spec((4096, 64, 1, 1))
     tokens = spec((64, 128), jnp.bfloat16), spec((64,), jnp.int32)
