@@ -149,6 +149,11 @@ def _measure(
         )
     if local_device().platform == "cpu":
         functions["empty call"] = timing.empty_call(inputs)
-    result["seconds"] = median_seconds(functions, settings.rounds)
-    result["empty_call_seconds"] = result["seconds"].pop("empty call", None)
+    if workload.operations:
+        functions["matmul"] = timing.float32_matmul()
+    seconds = result["seconds"] = median_seconds(functions, settings.rounds)
+    result["empty_call_seconds"] = seconds.pop("empty call", None)
+    if workload.operations:
+        result["flops"] = workload.operations / seconds["ours"]
+        result["matmul_flops"] = timing.MATMUL_OPERATIONS / seconds.pop("matmul")
     return result

@@ -25,6 +25,8 @@ class Result(TypedDict):
         seconds: Median times of "ours", each baseline, and each implementation that was not
             chosen. With `--scale`, of "ours" and "scaled" instead.
         empty_call_seconds: JAX's dispatch overhead for these operands. Only measured on a CPU.
+        flops: For work that is bound by matrix products, our floating-point operations per second.
+        matmul_flops: The same for a large float32 matmul, which was timed in turns with it.
     """
 
     operator: str
@@ -36,6 +38,8 @@ class Result(TypedDict):
     has_peers: bool
     seconds: dict[str, float]
     empty_call_seconds: NotRequired[float | None]
+    flops: NotRequired[float]
+    matmul_flops: NotRequired[float]
     scale: NotRequired[int]
     scaled_temporary_bytes: NotRequired[int]
 
@@ -98,6 +102,9 @@ def baselines_rows(result: Result, copy_bytes_per_second: float) -> str:
             speedup = f"{seconds[baseline] / seconds[name]:.2f}x" if baseline in seconds else "-"
             cells.append(speedup.rjust(width))
         rows.append("".join(cells) + f"{speedup_over_fastest_baseline(result, name):>8.2f}x")
+    if "flops" in result:
+        ours, matmul = result["flops"] / 1e9, result["matmul_flops"] / 1e9
+        rows.append(f"{'':<43}{ours:.0f} GFLOP/s, where a float32 matmul reaches {matmul:.0f}")
     return "\n".join(rows)
 
 

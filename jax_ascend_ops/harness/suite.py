@@ -97,6 +97,7 @@ class Workload:
         donated: How many leading arrays are updated in place; the results replace them.
         tuned: Whether `tune` and `bench --quick` include it by default.
         peers: Baselines in PyTorch that keep state of their own, by their `baselines.NAMES`.
+        operations: The floating-point operations of its matrix products, if those are the limit.
     """
 
     name: str
@@ -110,6 +111,7 @@ class Workload:
     donated: int = 0
     tuned: bool = False
     peers: Mapping[str, Peer] = dataclasses.field(default_factory=dict, hash=False)
+    operations: int | None = None
 
     def inputs(self, scale: int = 1) -> InputSets:
         return self.make(generator(self.name, 0), scale)

@@ -11,11 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from jax_ascend_ops.core.types import PyTree
-from jax_ascend_ops.harness.suite import InputSets, Timed
+from jax_ascend_ops.harness.suite import InputSets, Timed, generator, normal
 
 # Long enough for the threads of the previously timed function to stop spinning.
 _WARM_UP_SECONDS = 0.02
 _SECONDS_PER_TURN = 0.03
+_MATMUL_SIZE = 1536
+MATMUL_OPERATIONS = 2 * _MATMUL_SIZE**3
 
 
 def cycling_call(function: Callable[..., PyTree], inputs: InputSets, donated: int) -> Timed:
@@ -40,6 +42,12 @@ def empty_call(inputs: InputSets) -> Timed:
     """A jitted call that takes `inputs` and ignores them. Its time is JAX's dispatch overhead."""
     empty = jax.jit(lambda *arrays: jnp.zeros(()), keep_unused=True)
     return cycling_call(empty.lower(*inputs[0]).compile(), inputs, donated=0)
+
+
+def float32_matmul() -> Timed:
+    """A large square product in XLA. Its rate shows what the device's float32 arithmetic allows."""
+    x = normal(generator("matmul", 0), (_MATMUL_SIZE, _MATMUL_SIZE))
+    return cycling_call(jax.jit(functools.partial(jnp.dot, precision="highest")), [[x, x.T]], 0)
 
 
 def shuffled_turns(names: Collection[str], rounds: int) -> Iterator[str]:

@@ -48,6 +48,18 @@ def test_the_report_has_every_field_of_the_released_one(run_bench, capsys):
     assert "small" in capsys.readouterr().out
 
 
+def test_arithmetic_is_reported_beside_a_matmul(run_bench, monkeypatch, capsys):
+    def seconds(functions, rounds):
+        return {name: 0.5 if name == "matmul" else 2.0 for name in functions}
+
+    monkeypatch.setattr(timing, "median_seconds", seconds)
+    _, report = run_bench([dataclasses.replace(SMALL_SINE, operations=6 * 10**9)])
+    (result,) = report["results"]
+    assert (result["flops"], result["matmul_flops"]) == (3e9, 4 * 1536**3)
+    assert "matmul" not in result["seconds"]
+    assert "3 GFLOP/s, where a float32 matmul reaches 14" in capsys.readouterr().out
+
+
 def test_a_released_report_can_be_summarised():
     (result,) = RELEASED_REPORT["results"]
     seconds = result["seconds"]

@@ -151,7 +151,7 @@ def operator_with(function):
             lambda ref: lax.scan(lambda c, x: (c + x, None), ref[0], ref[:4])[0],
             "no scan that slices",
         ),
-        (lambda ref: jax.empty_ref(spec((2**15,)))[0], "may have 65536 bytes of scratch"),
+        (lambda ref: jax.empty_ref(spec((2**24,)))[0], "may have 33554432 bytes of scratch"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )

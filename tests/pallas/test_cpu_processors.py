@@ -52,7 +52,18 @@ def real_programs():
         sparse = jao.embedding_bag_sparse_grad(y, table, indices, offsets, mode="max")
         cache = jao.IndexerCache.empty(1024, 64, 128, quant_mode=3).write(keys, offsets)
         elementwise = jao.elewise.sin(y), jao.elewise.cos(keys), jao.elewise.dynamic_quant(keys)
-        return pull_back(y), sparse, cache, elementwise, jao.tensor_equal(y, y)
+        q, latent = jnp.resize(keys, (8, 1, 64, 576)), jao.LatentCache.empty(1024, 64)
+        blocks = offsets.reshape(8, -1)
+        best = jao.lightning_indexer(
+            q[..., :128], q[..., 0], cache, blocks, blocks[:, 0], top_k=2048
+        )
+        attend = functools.partial(
+            jao.sparse_attention, scale=0.1, value_dim=512, block_table=blocks
+        )
+        stored = jnp.resize(table, (1024, 64, 1, 576))
+        out, pull_back_out = jax.vjp(lambda q, k: attend(q, k, None, best), q, stored)
+        attention = attend(q, latent, None, best), pull_back_out(out)
+        return pull_back(y), sparse, cache, elementwise, jao.tensor_equal(y, y), attention
 
     lists = spec((131072,), jnp.int32), spec((4096,), jnp.int32), spec((131072,), jnp.float16)
     operands = spec((500_000, 128), jnp.float16), *lists, spec((4096, 128), jnp.bfloat16)
@@ -74,7 +85,7 @@ def assert_needs_no_library(assembly):
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_every_kernel_compiles_at_a_real_size(name):
     processor, prefetch, register = PROCESSORS[name]
-    assert len({program.name for program in real_programs()}) == 9
+    assert len({program.name for program in real_programs()}) == 13
     assembly = native.machine_code(runtime.module_text(), processor, as_assembly=True)
     assert "sched_yield" in called_functions(assembly)
     assert_needs_no_library(assembly)
@@ -82,7 +93,8 @@ def test_every_kernel_compiles_at_a_real_size(name):
         assembly = native.machine_code(program.text, processor, as_assembly=True)
         assert_needs_no_library(assembly)
         assert re.search(register, assembly) or program.name == "bag_bounds", program.name
-        assert (prefetch in assembly) == (program.name not in ("bag_bounds", "map", "search"))
+        is_sequential = program.name in ("bag_bounds", "map", "search", "top_k")
+        assert (prefetch in assembly) != is_sequential
         assert name != "AVX2" or "%zmm" not in assembly
 
 

@@ -116,8 +116,11 @@ WRITES = [
 def _draw_score_inputs(
     batch: int, queries: int, keys: int, rng: np.random.Generator, scale: int
 ) -> Sequence[Sequence[jax.Array]]:
-    """Sets of (q, weights, codes, scales, block_table, lengths), with every block in use."""
-    batch *= scale
+    """Sets of (q, weights, codes, scales, block_table, lengths), with every block in use.
+
+    A larger `scale` lengthens the context.
+    """
+    keys *= scale
     blocks = batch * keys // _BLOCK
 
     def draw() -> list[Array]:
@@ -193,19 +196,25 @@ def _scores(batch: int, queries: int, keys: int, *, headline: bool = False) -> W
         tolerance=Tolerance(ulps=8, absolute=5e-3),
         headline=headline,
         tuned=True,
+        operations=2 * batch * queries * keys * _HEADS * _WIDTH,
+    )
+
+
+def _selection(batch: int, queries: int, keys: int) -> Workload:
+    scores = _scores(batch, queries, keys)
+    return Workload(
+        f"lightning_indexer, {_TOP_K} of {batch} x {keys} keys"
+        + f", {queries} queries" * (queries > 1),
+        scores.make,
+        functools.partial(_ours, functools.partial(jao.lightning_indexer, top_k=_TOP_K)),
+        lambda *arrays: lax.top_k(_plain_scores(*arrays), _TOP_K)[1],
+        lambda *tensors: _torch_scores(*tensors).topk(_TOP_K).indices,
+        scores.bytes_moved,
+        operations=scores.operations,
     )
 
 
 # The headline is the scores and not their top-k, because its results are checked, and rounding may
 # swap two positions that nearly tie.
 SCORES = [_scores(4, 1, 32768, headline=True), _scores(1, 128, 4096)]
-SELECTIONS = [
-    Workload(
-        "lightning_indexer, 2048 of 4 x 32768 keys",
-        functools.partial(_draw_score_inputs, 4, 1, 32768),
-        functools.partial(_ours, functools.partial(jao.lightning_indexer, top_k=_TOP_K)),
-        lambda *arrays: lax.top_k(_plain_scores(*arrays), _TOP_K)[1],
-        lambda *tensors: _torch_scores(*tensors).topk(_TOP_K).indices,
-        SCORES[0].bytes_moved,
-    )
-]
+SELECTIONS = [_selection(4, 1, 32768), _selection(1, 128, 4096)]
