@@ -1,4 +1,4 @@
-"""What the kernels with matrix products share: the register tile, `exp`, and scratch on the heap."""
+"""What the kernels with matrix products share: the register tile, `exp`, and heap scratch."""
 
 import jax
 import jax.numpy as jnp
