@@ -20,6 +20,11 @@ class _LazyModule:
 pl: Any = _LazyModule("jax.experimental.pallas")
 plgpu: Any = _LazyModule("jax.experimental.pallas.mosaic_gpu")
 pltpu: Any = _LazyModule("jax.experimental.pallas.tpu")
+# The level below Pallas, for the bodies of `plgpu.inline_mgpu`.
+mgpu: Any = _LazyModule("jax.experimental.mosaic.gpu")
+ir: Any = _LazyModule("jaxlib.mlir.ir")
+arith: Any = _LazyModule("jaxlib.mlir.dialects.arith")
+llvm: Any = _LazyModule("jaxlib.mlir.dialects.llvm")
 
 
 def gpu_unsupported_reason() -> str | None:

@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.sharding import PartitionSpec
 
 from jax_ascend_ops.attention import reference, xla
-from jax_ascend_ops.attention.kernels import cpu
+from jax_ascend_ops.attention.kernels import cpu, gpu
 from jax_ascend_ops.attention.operands import (
     AttentionGradients,
     AttentionInputs,
@@ -52,7 +52,7 @@ ATTENTION = Operator(
     result_types=_result_types,
     reference=reference.attend,
     xla=xla.FORWARD,
-    kernels={"cpu": cpu.FORWARD},
+    kernels={"cpu": cpu.FORWARD, "cuda": gpu.FORWARD},
     tuning_key=TuningKey(sizes=("value_dim",)),
 )
 # (inputs, results, their cotangents) -> gradients, with those of keys and values only `for_keys`
@@ -190,10 +190,9 @@ def _attend(
         results = function(inputs, options.scale, value_dim, request)
     if lacks_a_block is None:
         return results
-    return AttentionResults(
-        floats.nan_where(lacks_a_block[:, :, None, None], results.out),
-        floats.nan_where(lacks_a_block[:, :, None], results.lse),
-    )
+    # Adding -0 changes nothing. Unlike a select, its derivative does not copy the cotangent.
+    marks = floats.nan_where(lacks_a_block, jnp.full(lacks_a_block.shape, -0.0, sums))[:, :, None]
+    return AttentionResults(results.out + marks[..., None].astype(q.dtype), results.lse + marks)
 
 
 @functools.partial(jax.jit, static_argnames=("options", "request"))

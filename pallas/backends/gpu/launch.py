@@ -18,12 +18,15 @@ def launch(
     interpret: bool,
     scratch: Any = (),
     warpgroups: int = 1,
+    reduces_across_warps: bool = True,
 ) -> Callable[..., Any]:
     """A kernel that calls `body(block, *operand_refs, *output_refs, *scratch)` in each block.
 
     With several warpgroups, each calls it and finds its own number on the axis "warpgroup".
+    Mosaic reserves 2 KB of shared memory for reductions, unless `reduces_across_warps` is false.
     """
     threads = {"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}
+    reductions = {} if reduces_across_warps else {"reduction_scratch_bytes": 0}
     return plgpu.kernel(
         lambda *refs: body(lax.axis_index("block"), *refs),
         out_type=out_type,
@@ -33,7 +36,9 @@ def launch(
         kernel_name=name,
         # Not Lane semantics: there a `where` between a constant and a vector of signed integers
         # comes out unsigned, which neither the compiler nor the interpreter reports.
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Warpgroup, **reductions
+        ),
         interpret=compat.gpu_interpreter(interpret),
         **threads,
     )
