@@ -25,7 +25,7 @@ from jax_ascend_ops.pallas.compat import pl, plgpu, store_row
 from jax_ascend_ops.pallas.tiling import ceil_div
 
 # Registers per thread in a block of three warpgroups, which all start with the follower's 168.
-_LEADER_REGISTERS, _PRODUCER_REGISTERS = 216, 120
+_LEADER_REGISTERS, _PRODUCER_REGISTERS = 200, 136
 _LOG2_E = math.log2(math.e)
 
 

@@ -41,7 +41,6 @@ def gather_chunk(
 
     Whatever goes to registers is requested before `wait_until_empty`, which hides its latency.
     """
-    slots = plgpu.load(slots_ref, layout=gather.copy_layout(), optimized=False)
     groups = []
     if keys.codes is not None and keys.scales is not None:
         rows = plgpu.load(slots_ref, layout=gather.byte_layout().reduce(1), optimized=False)
@@ -51,6 +50,8 @@ def gather_chunk(
             groups.append(
                 (codes, gather.load_floats(keys.scales, rows, group, interpret=interpret))
             )
+    # Next to the load of `rows`, Mosaic would merge the two, and then find no layout for both.
+    slots = plgpu.load(slots_ref, layout=gather.copy_layout(), optimized=False)
     wait_until_empty()
 
     first_float = stage.shape[1] - keys.floats.shape[2]
