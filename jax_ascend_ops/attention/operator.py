@@ -190,8 +190,8 @@ def _attend(
         results = function(inputs, options.scale, value_dim, request)
     if lacks_a_block is None:
         return results
-    # Adding -0 changes nothing. Unlike a select, its derivative does not copy the cotangent.
-    marks = floats.nan_where(lacks_a_block, jnp.full(lacks_a_block.shape, -0.0, sums))[:, :, None]
+    # These are added, because the derivative of a select would copy the cotangent.
+    marks = floats.nan_where(lacks_a_block, jnp.zeros(lacks_a_block.shape, sums))[:, :, None]
     return AttentionResults(results.out + marks[..., None].astype(q.dtype), results.lse + marks)
 
 

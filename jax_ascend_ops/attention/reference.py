@@ -43,17 +43,18 @@ def attend(
     batch, _, heads, width = inputs.q.shape
     dtype, by_group = inputs.sinks.dtype, (batch, inputs.groups, heads // inputs.groups)
     einsum = functools.partial(jnp.einsum, precision="highest")
+    if not isinstance(inputs.keys, LatentKeys):
+        # Widening them ahead of the loop makes their gradients sum over the queries in `dtype`.
+        keys, values = jax.tree.map(lambda x: x.astype(dtype), (inputs.keys, inputs.values))
+        inputs = inputs._replace(keys=keys, values=values)
 
     def one_query(query: tuple[jax.Array, jax.Array]) -> AttentionResults[jax.Array]:
         q, slots = query
         if isinstance(inputs.keys, LatentKeys):
             keys = _latent_rows(inputs.keys, slots).astype(dtype)
         else:
-            keys = _rows(inputs.keys.astype(dtype), slots)
-        if inputs.values is None:
-            values = keys[..., :value_dim]
-        else:
-            values = _rows(inputs.values.astype(dtype), slots)
+            keys = _rows(inputs.keys, slots)
+        values = keys[..., :value_dim] if inputs.values is None else _rows(inputs.values, slots)
         kept = (slots >= 0)[:, None, None]
         q = jnp.where(kept.any(-1, keepdims=True), q.reshape(*by_group, width), 0).astype(dtype)
 

@@ -11,6 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_ascend_ops.attention.operands import AttentionResults
+from jax_ascend_ops.core.pieces import Pieces, scan_pieces, widens_bfloat16_slices
+
+_PIECE_ELEMENTS = 2**19
 
 
 class SoftmaxTerms(NamedTuple):
@@ -32,6 +35,28 @@ class SoftmaxTerms(NamedTuple):
         results: AttentionResults[jax.Array],
         cotangents: AttentionResults[jax.Array],
     ) -> "SoftmaxTerms":
+        """The terms of all queries, for a CPU kernel.
+
+        They are found in pieces, because XLA would widen all of `out` and its cotangent to float32.
+        """
+        batch, queries, heads, width = results.out.shape
+        return scan_pieces(
+            Pieces.within(_PIECE_ELEMENTS, batch, queries, per_query=heads * width),
+            lambda _, piece: (None, cls.of_piece(sinks, *piece.by_query)),
+            None,
+            cls._make(jnp.zeros_like(results.lse) for _ in cls._fields),
+            (results, cotangents),
+            bfloat16_as_bits=widens_bfloat16_slices("cpu"),
+        )[1]
+
+    @classmethod
+    def of_piece(
+        cls,
+        sinks: jax.Array,
+        results: AttentionResults[jax.Array],
+        cotangents: AttentionResults[jax.Array],
+    ) -> "SoftmaxTerms":
+        """The terms of so few queries that their `out` may be copied."""
         is_empty = results.lse == -jnp.inf
         delta = (results.out.astype(sinks.dtype) * cotangents.out.astype(sinks.dtype)).sum(-1)
         lse, delta, d_lse = (

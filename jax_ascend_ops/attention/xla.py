@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax.typing import DTypeLike
 
 from jax_ascend_ops.attention.operands import (
     AttentionGradients,
@@ -21,15 +21,15 @@ from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota, take, take_rows
 from jax_ascend_ops.core.operator import Backend
-from jax_ascend_ops.core.pieces import Piece, Pieces, scan_pieces
+from jax_ascend_ops.core.pieces import Piece, Pieces, scan_pieces, widens_bfloat16_slices
 from jax_ascend_ops.core.types import ArrayType, Extent
 from jax_ascend_ops.indexer.formats import FORMATS
 
-# The elements of keys, values and scores in one piece. On a CPU they should stay in the processor's
-# caches. Elsewhere each piece launches kernels, so fewer and larger pieces are better.
+# The elements of all arrays of one piece. On a CPU they should stay in the processor's caches.
+# Elsewhere each piece launches kernels, so fewer and larger pieces are better.
 _CPU_PIECE_ELEMENTS, _PIECE_ELEMENTS = 2**21, 2**25
 
-_Pools = tuple[jax.Array | None, jax.Array | None]  # of keys, and of values
+_Totals = tuple[jax.Array | None, jax.Array | None]  # the gradients of keys, and of values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +39,12 @@ class XlaAttentionTiling:
     Attributes:
         products: The dtype of the matrix products' operands. If it is bfloat16, as suits an
             accelerator's matrix units, the softmax's weights are rounded to it too.
+        bfloat16_as_bits: See `scan_pieces`.
     """
 
     pieces: Pieces
     products: np.dtype
+    bfloat16_as_bits: bool
 
     def __repr__(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in vars(self).items())
@@ -66,17 +68,19 @@ def _tiling(
     *,
     value_dim: Extent,
     elements: int | None = None,
+    products: DTypeLike | None = None,
     **_: object,
 ) -> XlaAttentionTiling:
     batch, queries, heads, width = inputs.q.shape
     gathered = inputs.groups * (width + (0 if inputs.values is None else value_dim))
     budget = elements or (_CPU_PIECE_ELEMENTS if device.platform == "cpu" else _PIECE_ELEMENTS)
-    per_query = inputs.slots.shape[2] * (gathered + heads)
+    per_query = inputs.slots.shape[2] * (gathered + heads) + heads * (width + value_dim)
     dtypes = {x.dtype for x in jax.tree.leaves((inputs.q, inputs.keys, inputs.values))}
     in_bfloat16 = device.platform != "cpu" and dtypes == {np.dtype(jnp.bfloat16)}
     return XlaAttentionTiling(
-        Pieces.within(budget, batch, queries, per_query=per_query),
-        inputs.q.dtype if in_bfloat16 else inputs.sinks.dtype,
+        Pieces.within(budget, batch, queries, per_query=per_query, devices=device.partitions),
+        np.dtype(products or (jnp.bfloat16 if in_bfloat16 else inputs.sinks.dtype)),
+        widens_bfloat16_slices(device.platform),
     )
 
 
@@ -84,42 +88,53 @@ def _gradient_tiling(
     device: Device,
     inputs: AttentionInputs[ArrayType],
     *results_and_cotangents: AttentionResults[ArrayType],
-    value_dim: Extent,
-    elements: int | None = None,
     strategy: Literal["scatter", "tree"] | None = None,
-    **_: object,
+    **others: Any,
 ) -> XlaAttentionGradientTiling:
-    tiling = _tiling(device, inputs, value_dim=value_dim, elements=elements)
     strategy = strategy or ("tree" if device.platform == "cuda" else "scatter")
-    return XlaAttentionGradientTiling(tiling.pieces, tiling.products, strategy)
+    return XlaAttentionGradientTiling(**vars(_tiling(device, inputs, **others)), strategy=strategy)
 
 
-def _with_merged_pools(
-    inputs: AttentionInputs[jax.Array], stride: int
-) -> AttentionInputs[jax.Array]:
-    """Joins the pools of each `stride` sequences, so that no piece has to copy its own."""
+class _Pools(NamedTuple):
+    """Keys and values, with a pool for each sequence of a piece or one for all.
+
+    Floats are [pools, slots, G * width], or [slots, G * width] if shared. With an axis of extent 1,
+    XLA on a CPU would copy them, and their gradients in every step, to change that axis's layout.
+    """
+
+    keys: jax.Array | LatentKeys[jax.Array]
+    values: jax.Array | None
+    groups: Extent
+
+
+def _merge_pools(inputs: AttentionInputs[jax.Array], stride: int) -> tuple[_Pools, jax.Array]:
+    """Joins the pools of each `stride` sequences, so that no piece has to copy its own.
+
+    Returns:
+        The new pools, and the slots in them.
+    """
     keys, slots = inputs.keys, inputs.slots
-    if stride == 1 or isinstance(keys, LatentKeys) or keys.shape[0] == 1:
-        return inputs
-    batch, pool_size = keys.shape[:2]
-    starts = (iota(batch) % stride * int32(pool_size))[:, None, None]
-    keys, values = jax.tree.map(
-        lambda x: x.reshape(batch // stride, stride * pool_size, *x.shape[2:]),
-        (keys, inputs.values),
-    )
-    return inputs._replace(keys=keys, values=values, slots=jnp.where(slots < 0, -1, slots + starts))
+    if isinstance(keys, LatentKeys):
+        return _Pools(keys, None, 1), slots
+    count, pool_size = keys.shape[:2]
+    if count != 1 and stride != 1:
+        starts = (iota(count) % stride * int32(pool_size))[:, None, None]
+        slots = jnp.where(slots < 0, -1, slots + starts)
+        count, pool_size = count // stride, stride * pool_size
+    rows = (pool_size,) if count == 1 else (count, pool_size)
+    keys, values = jax.tree.map(lambda x: x.reshape(*rows, -1), (keys, inputs.values))
+    return _Pools(keys, values, inputs.groups), slots
 
 
 def _gather(pools: jax.Array | LatentKeys[jax.Array], slots: jax.Array) -> jax.Array:
-    """[B, Sq, K, G, width]. The row of a skipped entry may hold anything."""
+    """[B, Sq, K, G * width]. The row of a skipped entry may hold anything."""
     if not isinstance(pools, LatentKeys):
-        is_shared = pools.shape[0] == 1
-        return take_rows(pools[0], slots) if is_shared else jax.vmap(take_rows)(pools, slots)
+        return (take_rows if pools.ndim == 2 else jax.vmap(take_rows))(pools, slots)
     rows = slots[..., None] * pools.groups + iota(pools.groups)[None, None, None]
     latent = FORMATS["e4m3"].decode(take(pools.codes, rows).astype(jnp.int32))
     latent = (latent * take(pools.scales, rows)).reshape(*slots.shape, -1)
     rope = floats.from_bits(take(pools.rope, slots), jnp.bfloat16).astype(jnp.float32)
-    return jnp.concatenate([latent, rope], -1)[..., None, :]
+    return jnp.concatenate([latent, rope], -1)
 
 
 class _Scored(NamedTuple):
@@ -144,15 +159,20 @@ def _in_groups(x: jax.Array, groups: Extent) -> jax.Array:
 
 
 def _score(
-    tiling: XlaAttentionTiling, piece: AttentionInputs[jax.Array], scale: float, value_dim: Extent
+    tiling: XlaAttentionTiling,
+    pools: _Pools,
+    q: jax.Array,
+    slots: jax.Array,
+    scale: float,
+    value_dim: Extent,
 ) -> _Scored:
-    def gather(pools: jax.Array | LatentKeys[jax.Array]) -> jax.Array:
-        rows = _gather(pools, piece.slots).astype(tiling.products)
-        return jnp.where((piece.slots >= 0)[..., None, None], rows, 0)
+    def gather(source: jax.Array | LatentKeys[jax.Array]) -> jax.Array:
+        rows = jnp.where((slots >= 0)[..., None], _gather(source, slots).astype(tiling.products), 0)
+        return rows.reshape(*slots.shape, pools.groups, -1)
 
-    keys, kept = gather(piece.keys), (piece.slots >= 0)[:, :, None, None]
-    values = keys[..., :value_dim] if piece.values is None else gather(piece.values)
-    q = jnp.where(kept.any(-1, keepdims=True), _in_groups(piece.q, piece.groups), 0)
+    keys, kept = gather(pools.keys), (slots >= 0)[:, :, None, None]
+    values = keys[..., :value_dim] if pools.values is None else gather(pools.values)
+    q = jnp.where(kept.any(-1, keepdims=True), _in_groups(q, pools.groups), 0)
     scores = scale * _product(tiling, "bqghd,bqkgd->bqghk", q, keys)
     return _Scored(q, keys, values, kept, jnp.where(kept, scores, -jnp.inf))
 
@@ -164,12 +184,12 @@ def _attend(
     scale: float,
     value_dim: Extent,
 ) -> AttentionResults[jax.Array]:
-    inputs = _with_merged_pools(inputs, tiling.pieces.stride)
+    pools, all_slots = _merge_pools(inputs, tiling.pieces.stride)
     sinks = _in_groups(inputs.sinks[None, None, :, None], inputs.groups)
 
     def attend_piece(carry: None, piece: Piece) -> tuple[None, AttentionResults[jax.Array]]:
         q, slots = piece.by_query
-        scored = _score(tiling, inputs._replace(q=q, slots=slots), scale, value_dim)
+        scored = _score(tiling, pools, q, slots, scale, value_dim)
         largest = scored.scores.max(-1, keepdims=True)
         shift = jnp.where(largest == -jnp.inf, 0, largest)
         weights = jnp.exp(scored.scores - shift)
@@ -185,17 +205,18 @@ def _attend(
     results = AttentionResults(
         jnp.zeros((*shape, value_dim), inputs.q.dtype), jnp.zeros(shape, sinks.dtype)
     )
-    return scan_pieces(tiling.pieces, attend_piece, None, results, (inputs.q, inputs.slots))[1]
+    scan = functools.partial(scan_pieces, bfloat16_as_bits=tiling.bfloat16_as_bits)
+    return scan(tiling.pieces, attend_piece, None, results, (inputs.q, all_slots))[1]
 
 
 def _add_to_pool(strategy: str, total: jax.Array, slots: jax.Array, terms: jax.Array) -> jax.Array:
-    """Adds terms [..., G, width] to the rows `slots` of a pool, but not where a slot is -1."""
+    """Adds terms [..., G * width] to the rows `slots` of a pool, but not where a slot is -1."""
     if strategy == "tree":
         order, starts, stops = sort_into_runs(slots.ravel())
         slots = take(slots.ravel(), order)
         stops = jnp.where(slots >= 0, stops, 0)  # Skipped entries must not count as a long run.
         terms = take(terms.reshape(slots.shape[0], -1), order)
-        terms = merge_runs(jnp.add, terms, starts, stops, stops).reshape(-1, *total.shape[1:])
+        terms = merge_runs(jnp.add, terms, starts, stops, stops)
         slots = jnp.where(starts == iota(slots.shape[0]), slots, -1)
     return total.at[slots].add(terms, mode="drop", wrap_negative_indices=False)
 
@@ -210,20 +231,19 @@ def _gradients(
     value_dim: Extent,
     for_keys: bool,
 ) -> AttentionGradients[jax.Array]:
-    merged, sums = _with_merged_pools(inputs, tiling.pieces.stride), inputs.sinks.dtype
+    (pools, all_slots), sums = _merge_pools(inputs, tiling.pieces.stride), inputs.sinks.dtype
     product = functools.partial(_product, tiling)
     in_groups = functools.partial(_in_groups, groups=inputs.groups)
 
     def add(totals: jax.Array, slots: jax.Array, terms: jax.Array) -> jax.Array:
         add_to_pool = functools.partial(_add_to_pool, tiling.strategy)
-        if totals.shape[0] == 1:
-            return add_to_pool(totals[0], slots, terms)[None]
-        return jax.vmap(add_to_pool)(totals, slots, terms)
+        terms = terms.reshape(*slots.shape, totals.shape[-1])
+        return (add_to_pool if totals.ndim == 2 else jax.vmap(add_to_pool))(totals, slots, terms)
 
-    def pull_back(totals: _Pools, piece: Piece) -> tuple[_Pools, tuple[jax.Array, jax.Array]]:
+    def pull_back(totals: _Totals, piece: Piece) -> tuple[_Totals, tuple[jax.Array, jax.Array]]:
         q, slots, results, cotangents = piece.by_query
-        scored = _score(tiling, merged._replace(q=q, slots=slots), scale, value_dim)
-        terms = SoftmaxTerms.of(inputs.sinks, results, cotangents)
+        scored = _score(tiling, pools, q, slots, scale, value_dim)
+        terms = SoftmaxTerms.of_piece(inputs.sinks, results, cotangents)
         lse, share, offset = (in_groups(x[..., None]) for x in terms[:3])
         d_out = jnp.where(share == 0, 0, share * in_groups(cotangents.out).astype(sums))
         weights = jnp.exp(scored.scores - lse)
@@ -243,17 +263,17 @@ def _gradients(
             key_totals = add(key_totals, slots, d_keys)
         return (key_totals, value_totals), (d_q.reshape(q.shape).astype(q.dtype), terms.d_sinks)
 
-    pools = (merged.keys, merged.values) if for_keys else (None, None)
     totals, (d_q, d_sinks) = scan_pieces(
         tiling.pieces,
         pull_back,
-        jax.tree.map(lambda x: jnp.zeros(x.shape, sums), pools),
+        jax.tree.map(lambda x: jnp.zeros(x.shape, sums), pools[:2] if for_keys else (None, None)),
         (jnp.zeros_like(inputs.q), jnp.zeros_like(results.lse)),
-        (inputs.q, merged.slots, results, cotangents),
+        (inputs.q, all_slots, results, cotangents),
+        bfloat16_as_bits=tiling.bfloat16_as_bits,
     )
     if for_keys:
         totals = jax.tree.map(
-            lambda total, x: lax.reshape(total, x.shape).astype(x.dtype),
+            lambda total, x: total.astype(x.dtype).reshape(x.shape),
             totals,
             (inputs.keys, inputs.values),
         )

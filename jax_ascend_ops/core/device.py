@@ -16,6 +16,7 @@ class Device:
         kind: JAX's `device_kind`.
         multiprocessors: How many a GPU has. If the chip is not present, an H100 SXM's count.
         partitioned: Whether XLA will split the call over several such devices.
+        partitions: Over how many, where that is known: at lowering.
         exported: Whether the program is exported, and so may be compiled by any later XLA.
     """
 
@@ -23,6 +24,7 @@ class Device:
     kind: str
     multiprocessors: int = 132
     partitioned: bool = False
+    partitions: int = 1
     exported: bool = False
 
     @property

@@ -101,9 +101,10 @@ def _lower(
     platform: str | None, ctx: mlir.LoweringRuleContext, *operands: ir.Value, call: Call
 ) -> PyTree:
     exported = ctx.module_context.lowering_parameters.for_export
-    device = dataclasses.replace(lowering_device(platform or "other"), exported=exported)
-    partitioned = meshes.is_partitioned(ctx.module_context.axis_context)
-    choice = choose(call, device, partitioned=partitioned)
+    partitions = meshes.partition_count(ctx.module_context.axis_context)
+    device = lowering_device(platform or "other")
+    device = dataclasses.replace(device, exported=exported, partitions=partitions)
+    choice = choose(call, device, partitioned=partitions > 1)
     function = _implementation(call, choice)
     allows_x64 = choice.implementation.allows_x64
     with declare_tpu_kind(device), call.keeping_64_bits() if allows_x64 else jax.enable_x64(False):

@@ -67,12 +67,12 @@ def result_aval(operand: ShapedArray, shape: Shape, dtype: DTypeLike) -> ShapedA
     return operand.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
 
 
-def is_partitioned(axis_context: Any) -> bool:
-    """Whether XLA will split what is lowered in this context over several devices."""
+def partition_count(axis_context: Any) -> int:
+    """Over how many devices XLA will split what is lowered in this context."""
     if hasattr(axis_context, "manual_axes"):
         sizes = axis_context.mesh.shape
-        return any(size > 1 for axis, size in sizes.items() if axis not in axis_context.manual_axes)
-    return getattr(axis_context, "num_devices", 1) > 1
+        return math.prod(n for axis, n in sizes.items() if axis not in axis_context.manual_axes)
+    return getattr(axis_context, "num_devices", 1)
 
 
 def unvarying_context(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:

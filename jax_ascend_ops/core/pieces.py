@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.cpu_loops import threaded_loop
 from jax_ascend_ops.core.indexing import int32, iota
 from jax_ascend_ops.core.inputs import is_static
@@ -36,21 +37,31 @@ class Pieces(NamedTuple):
         *,
         per_query: Extent,
         per_sequence: Extent = 0,
+        devices: int = 1,
     ) -> "Pieces":
         """The fewest pieces that each cost at most `budget`, or else hold one query.
 
         A piece costs `per_sequence` for each of its sequences, and `per_query` for each query.
+        Where the batch may be split over `devices`, a piece has the same number of sequences for
+        each of them, even if it then costs more.
         """
         least = per_sequence + per_query
         stride = 1
         if is_static(batch, least) and batch * least > budget:
-            stride = _least_divisor_from(min(-(-batch * least // budget), batch), batch)
+            share = batch // math.gcd(batch, devices)
+            stride = _least_divisor_from(min(-(-batch * least // budget), share), share)
         sequences = batch // stride
         most = (budget - sequences * per_sequence) // jax.core.max_dim(sequences * per_query, 1)
         size = jax.core.min_dim(queries, jax.core.max_dim(most, 1))
         if is_static(size, queries) and size:
             size = -(-queries // -(-queries // size))  # Even sizes leave the least overlap.
         return cls(stride, size)
+
+
+def device_count(x: jax.Array) -> int:
+    """Over how many devices XLA may split `x`, as far as its type shows."""
+    mesh = jax.typeof(x).sharding.mesh
+    return math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
 
 
 def _least_divisor_from(least: int, number: int) -> int:
@@ -72,6 +83,11 @@ class Piece(NamedTuple):
     is_new: jax.Array
 
 
+def widens_bfloat16_slices(platform: str) -> bool:
+    """Whether XLA converts a whole bfloat16 array to float32 to read or write a slice of it."""
+    return platform == "cpu" and jax.__version_info__ < (0, 11, 2)
+
+
 def scan_pieces(
     pieces: Pieces,
     body: Callable[[_Carry, Piece], tuple[_Carry, _Results]],
@@ -79,10 +95,16 @@ def scan_pieces(
     results: _Results,
     by_query: PyTree,
     by_sequence: PyTree = (),
+    *,
+    bfloat16_as_bits: bool = False,
 ) -> tuple[_Carry, _Results]:
     """Runs `carry, part = body(carry, piece)` for each piece, and joins the parts into `results`.
 
     `results` holds arrays [B, Sq, ...], of which every element is overwritten.
+
+    Args:
+        bfloat16_as_bits: Whether to cut and join bfloat16 as integers, as is needed where
+            `widens_bfloat16_slices`. Such a loop has no derivative.
     """
     (batch, queries), (stride, size) = jax.tree.leaves(by_query)[0].shape[:2], pieces
     if stride == 1 and size == queries:
@@ -91,7 +113,14 @@ def scan_pieces(
     def fold(x: jax.Array) -> jax.Array:
         return x.reshape(batch // stride, stride, *x.shape[1:])
 
-    by_query, by_sequence, results = jax.tree.map(fold, (by_query, by_sequence, results))
+    def to_bits(x: jax.Array) -> jax.Array:
+        return floats.to_bits(x) if bfloat16_as_bits and x.dtype == jnp.bfloat16 else x
+
+    def unfold(whole: jax.Array, like: jax.Array) -> jax.Array:
+        return whole.reshape(like.shape).view(like.dtype)
+
+    by_query, by_sequence = jax.tree.map(fold, (by_query, by_sequence))
+    wholes = jax.tree.map(lambda x: fold(to_bits(x)), results)
     runs = (queries + size - 1) // size
 
     def step(number: jax.Array, state: tuple[_Carry, _Results]) -> tuple[_Carry, _Results]:
@@ -102,10 +131,13 @@ def scan_pieces(
             return [int32(0), phase, first, *[int32(0)] * (x.ndim - 3)]
 
         def cut(x: jax.Array) -> jax.Array:
-            return lax.dynamic_slice(x, corner(x), (x.shape[0], 1, size, *x.shape[3:]))[:, 0]
+            start, sizes = corner(x), (x.shape[0], 1, size, *x.shape[3:])
+            if bfloat16_as_bits:  # The barrier keeps the bitcast in the loop, as in `take_rows`.
+                x, start = lax.optimization_barrier((x, start))
+            return lax.dynamic_slice(to_bits(x), start, sizes)[:, 0].view(x.dtype)
 
         def paste(whole: jax.Array, part: jax.Array) -> jax.Array:
-            return lax.dynamic_update_slice(whole, part[:, None], corner(whole))
+            return lax.dynamic_update_slice(whole, to_bits(part)[:, None], corner(whole))
 
         piece = Piece(
             jax.tree.map(cut, by_query),
@@ -115,5 +147,5 @@ def scan_pieces(
         carry, parts = body(state[0], piece)
         return carry, jax.tree.map(paste, state[1], parts)
 
-    carry, results = threaded_loop(stride * runs, step, (carry, results))
-    return carry, jax.tree.map(lambda x: x.reshape(batch, *x.shape[2:]), results)
+    carry, wholes = threaded_loop(stride * runs, step, (carry, wholes))
+    return carry, jax.tree.map(unfold, wholes, results)
