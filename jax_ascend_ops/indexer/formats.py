@@ -133,6 +133,21 @@ FORMATS: dict[ElementFormat, Minifloat | HiFloat8] = {
 }
 
 
+def decode_on_cpu(element_format: ElementFormat, codes: jax.Array) -> jax.Array:
+    """`decode` of int16 codes for a CPU kernel, in a third of the instructions.
+
+    A minifloat's fields are moved into a float16, which the processor widens, subnormals included.
+    """
+    fields = FORMATS[element_format]
+    if not isinstance(fields, Minifloat):
+        return fields.decode(codes.astype(jnp.int32))
+    unsigned = codes & (2 ** (fields.bits - 1) - 1)
+    bits = (unsigned << (10 - fields.mantissa)) | (codes << (16 - fields.bits)) & -(2**15)
+    if element_format == "e4m3":  # Only E5M2 has its NaN where a float16 does.
+        bits |= jnp.where(unsigned == fields.nan, np.int16(-1), np.int16(0))
+    return floats.from_bits(bits, jnp.float16).astype(jnp.float32) * 2.0 ** (15 - fields.bias)
+
+
 def decode_e8m0(codes: jax.Array) -> jax.Array:
     """Decodes MX scales: a code means 2^(code - 127), except that 255 is NaN."""
     return jnp.where(codes == 255, np.nan, as_float(jnp.where(codes == 0, 2**22, codes << 23)))

@@ -14,7 +14,7 @@ from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import iota, take
 from jax_ascend_ops.core.operator import Backend
 from jax_ascend_ops.core.types import ArrayType
-from jax_ascend_ops.indexer.formats import FORMATS, FP8_DTYPES
+from jax_ascend_ops.indexer.formats import FP8_DTYPES, decode_on_cpu
 from jax_ascend_ops.indexer.operands import ScoreInputs, WriteInputs, write_as_bytes
 from jax_ascend_ops.indexer.quantiser import Quantiser
 from jax_ascend_ops.pallas.cache_write import cpu as cpu_write
@@ -234,10 +234,8 @@ def _scores_on_cpu(
     quantiser: Quantiser,
     block_size: int,
 ) -> jax.Array:
-    element_format = FORMATS[quantiser.element_format]
-    decoding = cpu_scores.Decoding(
-        element_format.bits, element_format.decode, quantiser.decode_scales
-    )
+    decode = functools.partial(decode_on_cpu, quantiser.element_format)
+    decoding = cpu_scores.Decoding(8 // quantiser.codes_per_byte, decode, quantiser.decode_scales)
     arrays = cpu_scores.PagedScoreOperands(operands.q.astype(jnp.float32), *operands[1:])
     return cpu_scores.score_keys(decoding, tiling, arrays, block_size)
 

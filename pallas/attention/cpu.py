@@ -35,7 +35,7 @@ def attend(
     """Returns `out` [queries, G, heads, Dv] in the dtype of q, and `lse` [queries, G, heads].
 
     Args:
-        decode: Converts the int32 codes of quantised keys to float32.
+        decode: Converts the int16 codes of quantised keys to float32.
         sinks: float32 [G, heads].
     """
     lists = extents.queries, extents.groups

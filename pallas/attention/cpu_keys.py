@@ -80,7 +80,7 @@ class Block:
     """The work of one block: a tile of the heads of one query and group.
 
     Attributes:
-        decode: Converts the int32 codes of `QuantisedRows` to float32.
+        decode: Converts the int16 codes of `QuantisedRows` to float32.
     """
 
     extents: AttentionExtents
@@ -257,7 +257,7 @@ class Block:
 
         def decode_strip(strip: Any) -> None:
             scale = source.scales[row, lax.div(strip.start, np.int32(width // scales))]
-            target[strip] = self.decode(source.codes[row, strip].astype(jnp.int32)) * scale
+            target[strip] = self.decode(source.codes[row, strip].astype(jnp.int16)) * scale
 
         for_strips(width, decode_strip)
         return copy(source.tail.at[row], width)

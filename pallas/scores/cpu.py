@@ -28,7 +28,7 @@ class Decoding(NamedTuple):
 
     Attributes:
         bits: The width of a code, 8 or 4. The first code of a byte is in its low bits.
-        codes: Converts int32 codes to float32.
+        codes: Converts int16 codes to float32.
         scales: Converts stored scales to float32.
     """
 
@@ -107,9 +107,11 @@ def score_keys(
             @loops.each(0, words // groups)
             def _(number: jax.Array) -> None:
                 word = group * (words // groups) + number
-                shifts = decoding.bits * lax.broadcasted_iota(jnp.int32, (per_word, lanes), 0)
-                codes = (words_ref[word][None] >> shifts) & (2**decoding.bits - 1)
-                panel_ref[pl.ds(word * per_word, per_word)] = decoding.codes(codes) * factors[None]
+                halves = [(words_ref[word] >> shift).astype(jnp.int16) for shift in (0, 16)]
+                for k in range(per_word):
+                    half, shift = divmod(k * decoding.bits, 16)
+                    codes = (halves[half] >> shift) & (2**decoding.bits - 1)
+                    panel_ref[word * per_word + k] = decoding.codes(codes) * factors
 
         return exists_ref[...] != 0
 

@@ -9,15 +9,25 @@ import pytest
 import jax_ascend_ops as jao
 from jax_ascend_ops.core.dispatch import compute
 from jax_ascend_ops.core.operator import Request
+from jax_ascend_ops.indexer.formats import FORMATS, decode_on_cpu
 from jax_ascend_ops.indexer.operator import BEST_POSITIONS
 from jax_ascend_ops.testing.comparison import Tolerance
 from tests.indexer import oracle
 from tests.indexer.support import CACHE_FORMATS, cache_of
+from tests.pallas.cpu_support import differences, run_on_rows
 from tests.support import assert_matches, cpu_kernels, spec, thorough, tiled
 
 pytestmark = cpu_kernels
 
 CLOSE = Tolerance(ulps=8, absolute=1e-4)
+
+
+@pytest.mark.parametrize("element_format", FORMATS)
+def test_every_code_decodes_to_its_value(element_format):
+    expected = np.float32(oracle.values(element_format)).reshape(-1, 16)
+    codes = np.arange(expected.size, dtype=np.int16).reshape(expected.shape)
+    decoded = run_on_rows(functools.partial(decode_on_cpu, element_format), codes)
+    assert not differences(decoded, expected).any()
 
 
 def score_inputs(mode, element_format, size, width=96, heads=17):

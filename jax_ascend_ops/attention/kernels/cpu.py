@@ -18,7 +18,7 @@ from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import iota
 from jax_ascend_ops.core.operator import Backend
 from jax_ascend_ops.core.types import ArrayType
-from jax_ascend_ops.indexer.formats import FORMATS
+from jax_ascend_ops.indexer.formats import decode_on_cpu
 from jax_ascend_ops.pallas.attention import cpu as forward
 from jax_ascend_ops.pallas.attention import tiling as forward_tiling
 from jax_ascend_ops.pallas.attention.cpu_keys import AttentionOperands, QuantisedRows
@@ -28,7 +28,7 @@ from jax_ascend_ops.pallas.attention_gradient import tiling as backward_tiling
 from jax_ascend_ops.pallas.backends.cpu.launch import View
 from jax_ascend_ops.pallas.tiling import require_32_bit
 
-_DECODE = FORMATS["e4m3"].decode
+_DECODE = functools.partial(decode_on_cpu, "e4m3")
 
 
 def _extents(
