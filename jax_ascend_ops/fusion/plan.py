@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import html
-import math
 from collections.abc import Iterable
 
 import jax
@@ -149,19 +148,9 @@ def _plan_region(
         template=tiling.template,
         implementation=choice.implementation.name,
         tiling=tiling.kernel_tiling,
-        bytes_saved=_product_traffic(region) if is_on_chip else 0,
+        bytes_saved=region.product_traffic if is_on_chip else 0,
         declined=_declined(choice, tiling, graph, device),
     )
-
-
-def _product_traffic(region: Region) -> int:
-    """The bytes that Common moves and UBFuse does not.
-
-    Common writes the product and reads it back. If the product is a result, UBFuse writes it too.
-    """
-    product = region.product.aval
-    transfers = 1 if region.product in region.outputs else 2
-    return transfers * math.prod(product.shape) * product.dtype.itemsize
 
 
 def _declined(

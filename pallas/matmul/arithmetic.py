@@ -9,10 +9,12 @@ import jax
 class Epilogue(Protocol):
     """The elementwise function that a kernel applies to each tile of the product."""
 
-    def __call__(self, accumulator: jax.Array, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(
+        self, accumulators: Sequence[jax.Array], *operands: jax.Array
+    ) -> Sequence[jax.Array]:
         """Returns one tile for each result.
 
         Args:
-            accumulator: A tile of the product, in float32.
+            accumulators: The same tile of each product, in the problem's `accumulator_dtype`.
             *operands: The same tile of each epilogue operand, broadcast to the same shape.
         """

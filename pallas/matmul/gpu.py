@@ -63,12 +63,13 @@ def matmul(
     problem: MatmulProblem,
     tiling: GpuMatmulTiling,
     x1: jax.Array,
-    x2: jax.Array,
+    x2s: Sequence[jax.Array],
     epilogue_operands: Sequence[jax.Array],
     *,
     interpret: bool,
 ) -> Sequence[jax.Array]:
-    """Computes `epilogue(x1 @ x2, *epilogue_operands)`. Each result is [matrices, m, n]."""
+    """Computes `epilogue([x1 @ x2], *epilogue_operands)`. Each result is [matrices, m, n]."""
+    (x2,) = x2s
     (m, n, k), (tile_m, tile_n, _) = tiling.padded, tiling.tile
     consumers, k_steps = tile_m // GPU_CHUNK, k // GPU_CHUNK
     matrices = math.prod(problem.batch)
@@ -157,7 +158,7 @@ def matmul(
                     plgpu.barrier_wait(shared.operands_ready.at[warpgroup * chunks + chunk])
                 start = chunk * GPU_CHUNK
                 operand_chunks = [read(chunk) for read in readers]
-                results = epilogue(accumulator[:, start : start + GPU_CHUNK], *operand_chunks)
+                results = epilogue([accumulator[:, start : start + GPU_CHUNK]], *operand_chunks)
                 plgpu.wait_smem_to_gmem((slots - 1) * len(results), wait_read_only=True)
                 for buffer, result in zip(shared.results, results, strict=True):
                     buffer[warpgroup, chunk % slots] = result

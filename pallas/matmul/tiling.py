@@ -25,15 +25,18 @@ TPU_SWEEP = ({"tile": (512, 1024, 1024)}, {"tile": (1024, 1024, 512)}, {"tile": 
 class MatmulProblem:
     """The shapes and dtypes of x1 [*batch, m, k] @ x2 [*batch, k, n], and of its epilogue.
 
-    Every operand has all the batch axes, each with its full extent or with 1.
+    Every operand has all the batch axes, each with its full extent or with 1. A gated layer has two
+    products of the same x1, each with its own x2, and one epilogue that reads both.
 
     Attributes:
-        dtype: That of x1 and x2.
+        dtype: That of x1 and x2: a float of 32 or 16 bits, int8, E4M3 or E5M2.
         transpose_x1: Whether x1 is stored as [*batch, k, m].
         transpose_x2: Whether x2 is stored as [*batch, n, k].
         full_precision: Whether float32 operands must be multiplied in full precision.
         epilogue_operands: The other arrays that the epilogue reads, each [*batch, m or 1, n or 1].
         result_dtypes: One for each array that the epilogue writes, which is [*batch, m, n].
+        x2_columns: For each product, the first of the n columns that it takes from its x2.
+        x2_width: How many columns each x2 has. It exceeds n for the halves of a packed weight.
     """
 
     batch: tuple[int, ...]
@@ -48,6 +51,12 @@ class MatmulProblem:
     full_precision: bool
     epilogue_operands: tuple[jax.ShapeDtypeStruct, ...]
     result_dtypes: tuple[np.dtype, ...]
+    x2_columns: tuple[int, ...]
+    x2_width: int
+
+    @property
+    def accumulator_dtype(self) -> np.dtype:
+        return np.dtype(np.int32 if self.dtype == np.int8 else np.float32)
 
     @property
     def x1_shape(self) -> tuple[int, ...]:
@@ -55,7 +64,8 @@ class MatmulProblem:
 
     @property
     def x2_shape(self) -> tuple[int, ...]:
-        return self.x2_batch + ((self.n, self.k) if self.transpose_x2 else (self.k, self.n))
+        width = self.x2_width
+        return self.x2_batch + ((width, self.k) if self.transpose_x2 else (self.k, width))
 
 
 def _require_extents(problem: MatmulProblem) -> None:

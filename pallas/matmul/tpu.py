@@ -23,12 +23,13 @@ def matmul(
     problem: MatmulProblem,
     tiling: TpuMatmulTiling,
     x1: jax.Array,
-    x2: jax.Array,
+    x2s: Sequence[jax.Array],
     epilogue_operands: Sequence[jax.Array],
     *,
     interpret: bool,
 ) -> Sequence[jax.Array]:
-    """Computes `epilogue(x1 @ x2, *epilogue_operands)`. Each result is [matrices, m, n]."""
+    """Computes `epilogue([x1 @ x2], *epilogue_operands)`. Each result is [matrices, m, n]."""
+    (x2,) = x2s
     tile_m, tile_n, tile_k = tiling.tile
     last_step, rows = tiling.grid[-1] - 1, tiling.epilogue_rows
     k_axes = (int(not problem.transpose_x1), int(problem.transpose_x2))
@@ -65,7 +66,7 @@ def matmul(
                 jnp.broadcast_to(ref[...] if ref.shape[0] == 1 else ref[at], (rows, tile_n))
                 for ref in operand_refs
             ]
-            for ref, tile in zip(result_refs, epilogue(acc_ref[at], *tiles), strict=True):
+            for ref, tile in zip(result_refs, epilogue([acc_ref[at]], *tiles), strict=True):
                 ref[at] = tile
 
         @pl.when(step == last_step)

@@ -79,7 +79,7 @@ class _MatmulKernel:
             problem,
             tiling.kernel_tiling,
             tasks.read_input(cube.x1, inputs).reshape(problem.x1_shape),
-            tasks.read_input(cube.x2, inputs).reshape(problem.x2_shape),
+            [tasks.read_input(cube.x2, inputs).reshape(problem.x2_shape)],
             epilogue_operands,
             interpret=interpret,
         )
@@ -90,10 +90,10 @@ class _MatmulKernel:
         return xla.run_epilogue(task, product, inputs)
 
     def _epilogue(
-        self, task: Task, accumulator: jax.Array, *operands: jax.Array
+        self, task: Task, accumulators: Sequence[jax.Array], *operands: jax.Array
     ) -> list[jax.Array]:
         """What the kernel does to each tile. It gets a tile for each of `_epilogue_loads`."""
-        cube = tasks.Cube.of(task)
+        cube, (accumulator,) = tasks.Cube.of(task), accumulators
         tiles = dict(zip(map(_operand_key, _epilogue_loads(task)), operands, strict=True))
         bias = None if cube.bias is None else tiles[_operand_key(cube.bias)]
         product = cube.finish(accumulator, bias)

@@ -63,6 +63,8 @@ def matmul_problem(cube: Cube, loads: Sequence[Node], results: Sequence[Node]) -
             for extents, load in zip(operands, loads, strict=True)
         ),
         result_dtypes=tuple(storage_dtype(node.dtype) for node in results),
+        x2_columns=(0,),
+        x2_width=_size(result, columns),
     )
 
 

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -76,6 +77,15 @@ class Region:
         self.product_steps = [*self._builder.folded_transposes, dot]
         self.epilogue_steps = [*self._builder.folded_steps, *(each.step for each in epilogue)]
         self.graph = PartitionedGraph.of(self._builder.build(outputs), template)
+
+    @property
+    def product_traffic(self) -> int:
+        """The bytes that Common moves and UBFuse does not.
+
+        Common writes the product and reads it back. If it is a result, UBFuse writes it too.
+        """
+        transfers = 1 if self.product in self.outputs else 2
+        return transfers * math.prod(self.product.aval.shape) * self.product.aval.dtype.itemsize
 
     @functools.cached_property
     def with_product_output(self) -> "Region":

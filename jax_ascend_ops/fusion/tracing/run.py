@@ -19,7 +19,8 @@ def run_schedule(schedule: Schedule, request: Request, *arguments: jax.Array) ->
         if isinstance(item, Region):
             results = run_region(item, request, operands)
         elif item in schedule.nested:
-            fused_body = functools.partial(run_schedule, schedule.nested[item], request)
+            (nested,) = schedule.nested[item]
+            fused_body = functools.partial(run_schedule, nested, request)
             results = item.bind_with_body(fused_body, operands)
         else:
             results = item.bind(operands)

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params, primitives
 from jax_ascend_ops.core.explain import equations_of
 from jax_ascend_ops.fusion.operator import MATMUL
 from jax_ascend_ops.fusion.partitioner import Template
-from jax_ascend_ops.fusion.tracing import rules
+from jax_ascend_ops.fusion.tracing import calls, rewrites, rules
 from jax_ascend_ops.fusion.tracing.program import (
     AnyJaxpr,
     Program,
@@ -27,7 +27,7 @@ class Schedule:
 
     Attributes:
         items: The regions, and the steps outside them.
-        nested: For each wrapper with a matmul inside, the schedule of its body.
+        nested: For each call with a matmul inside, the schedules of its bodies.
         reasons: For each other step in `items`, why it is not fused. Only plans read them.
         has_unreachable_matmul: Whether a matmul lies inside a step that is not scheduled, such as a
             loop.
@@ -35,7 +35,7 @@ class Schedule:
 
     program: Program
     items: list[Step | Region] = dataclasses.field(default_factory=list)
-    nested: dict[Step, "Schedule"] = dataclasses.field(default_factory=dict)
+    nested: dict[Step, list["Schedule"]] = dataclasses.field(default_factory=dict)
     reasons: dict[Step, str] = dataclasses.field(default_factory=dict)
     has_unreachable_matmul: bool = False
 
@@ -45,14 +45,15 @@ class Schedule:
             if isinstance(item, Region):
                 yield item
             elif item in self.nested:
-                yield from self.nested[item].walk()
+                for nested in self.nested[item]:
+                    yield from nested.walk()
             else:
                 yield item, self.reasons[item]
 
 
 def make_schedule(jaxpr: AnyJaxpr, template: Template | None) -> Schedule:
     """Groups the steps of a jaxpr into regions, in one pass over them."""
-    program = flatten(jaxpr)
+    program = rewrites.bring_epilogues_to_matmuls(flatten(jaxpr))
     scheduler = _Scheduler(program, template)
     for step in program.steps:
         scheduler.place(step)
@@ -114,7 +115,7 @@ class _Scheduler:
             reason = self._extend_region(max(drafts, key=lambda draft: draft.stage), step)
         elif not self._nested_results.isdisjoint(step.inputs):
             reason = (
-                "the matmul is inside a checkpoint or a custom derivative, "
+                "the matmul is inside a loop, a branch, a checkpoint or a custom derivative, "
                 "and ops outside that cannot be fused with it"
             )
         elif stage > 0:
@@ -153,17 +154,14 @@ class _Scheduler:
         return None
 
     def _schedule_body(self, step: Step) -> str | None:
-        if not step.is_wrapper:
-            reason = f"fuse does not look for matmuls inside {step}; apply fuse to its body"
-        elif step.params.get("policy") is not None:
-            reason = "the checkpoint's policy must see plain matmuls to decide what to save"
-        else:
-            nested = self._schedule.nested[step] = make_schedule(step.body, self._template)
-            self._schedule.has_unreachable_matmul |= nested.has_unreachable_matmul
-            self._nested_results.update(step.outputs)
-            return None
-        self._schedule.has_unreachable_matmul = True
-        return reason
+        if reason := calls.unschedulable_reason(step):
+            self._schedule.has_unreachable_matmul = True
+            return reason
+        nested = [make_schedule(body, self._template) for body in calls.bodies_of(step)]
+        self._schedule.nested[step] = nested
+        self._schedule.has_unreachable_matmul |= any(x.has_unreachable_matmul for x in nested)
+        self._nested_results.update(step.outputs)
+        return None
 
     def _extend_region(self, draft: _Draft, step: Step) -> str | None:
         on_chip = {value for value in step.inputs if self._draft_of.get(value) is draft}
