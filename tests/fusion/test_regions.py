@@ -87,7 +87,7 @@ NOT_FUSED = [
         "scan",
         "apply fuse to its body",
     ),
-    (lambda a, b: dense(a, b) + 1, "add", "inside a checkpoint or a custom derivative"),
+    (lambda a, b: dense(a, b) + 1, "add", "a checkpoint or a custom derivative"),
     (lambda a, b: ((y := a @ b), (y * y).sum()), "mul", "write more to memory"),
     (
         lambda a, b: (to_bf16(a) @ to_bf16(b)).astype(jnp.float32).clip(0).sum(),
