@@ -11,11 +11,10 @@ from jax_ascend_ops.pallas.attention.cpu_keys import (
     AttentionOperands,
     Block,
     Chunk,
-    for_strips,
     with_padded_heads,
 )
 from jax_ascend_ops.pallas.attention.tiling import AttentionExtents, CpuAttentionTiling
-from jax_ascend_ops.pallas.backends.cpu import functions, loops
+from jax_ascend_ops.pallas.backends.cpu import loops
 from jax_ascend_ops.pallas.backends.cpu.launch import Stage, launch
 
 
@@ -63,13 +62,13 @@ def attend(
                     return jnp.where(scores > most, scores, most)
 
                 def exponentiate(j: jax.Array, added: jax.Array) -> jax.Array:
-                    weights[j, heads] = weight = functions.exp(weights[j, heads] - shift)
+                    weights[j, heads] = weight = jnp.exp(weights[j, heads] - shift)
                     return added + weight
 
                 before = largest[heads]
                 largest[heads] = loops.fold(0, chunk.size, scale_scores, before)
                 shift = _shift(largest[heads])
-                decay[heads] = functions.exp(before - shift)
+                decay[heads] = jnp.exp(before - shift)
                 added = loops.fold(0, chunk.size, exponentiate, jnp.zeros_like(shift))
                 total[heads] = total[heads] * decay[heads] + added
 
@@ -83,7 +82,7 @@ def attend(
         @block.for_panels
         def _(panel: jax.Array, heads: Any) -> None:
             shift = _shift(largest[heads])
-            sink = functions.exp(sinks[block.group, block.head_tile, heads] - shift)
+            sink = jnp.exp(sinks[block.group, block.head_tile, heads] - shift)
             divisor[heads] = jnp.where(total[heads] == 0, 1, total[heads] + sink)
 
         @block.for_real_heads
@@ -94,7 +93,7 @@ def attend(
             def store(strip: Any) -> None:
                 out[(*at, strip)] = (sums[number, strip] / divisor[number]).astype(out.dtype)
 
-            for_strips(extents.value_width, store)
+            loops.for_strips(extents.value_width, store)
 
     out, (shift, total) = launch(
         [Stage(body, range(extents.queries * extents.groups * tiling.head_tiles(extents)))],

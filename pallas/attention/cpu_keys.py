@@ -19,7 +19,6 @@ from jax_ascend_ops.pallas.broadcasting import split
 from jax_ascend_ops.pallas.compat import pl
 from jax_ascend_ops.pallas.tiling import round_up
 
-_STRIP = 32  # Elements that are converted in one vector.
 _MOST_PREFETCHED_BYTES = 4096
 
 
@@ -51,14 +50,6 @@ class AttentionOperands(NamedTuple):
     keys: Any
     values: Any
     rows: Any
-
-
-def for_strips(width: int, visit: Callable[[Any], None]) -> None:
-    """Calls `visit(a pl.ds)` for strips that cover [0, width) once."""
-    if width >= _STRIP:
-        loops.each(0, width // _STRIP)(lambda strip: visit(pl.ds(strip * _STRIP, _STRIP)))
-    if width % _STRIP:
-        visit(pl.ds(width - width % _STRIP, width % _STRIP))
 
 
 def float_rows(rows: int, width: int) -> jax.Ref:
@@ -131,7 +122,7 @@ class Block:
                 elements = source[self.query, self.group, head, strip]
                 panels[panel, strip, lane] = elements.astype(jnp.float32)
 
-            for_strips(width, copy)
+            loops.for_strips(width, copy)
 
         self.for_real_heads(copy_head)
         return panels
@@ -144,7 +135,7 @@ class Block:
             sums[head, strip] = jnp.zeros(strip.size, jnp.float32)
 
         loops.each(0, self.tiling.heads)(
-            lambda head: for_strips(sums.shape[1], lambda strip: clear(head, strip))
+            lambda head: loops.for_strips(sums.shape[1], lambda strip: clear(head, strip))
         )
         return sums
 
@@ -249,7 +240,7 @@ class Block:
             def copy_strip(strip: Any) -> None:
                 target[pl.ds(offset + strip.start, strip.size)] = floats[strip].astype(jnp.float32)
 
-            for_strips(floats.shape[0], copy_strip)
+            loops.for_strips(floats.shape[0], copy_strip)
 
         if not isinstance(source, QuantisedRows):
             return copy(source.at[row, self.group], 0)
@@ -259,7 +250,7 @@ class Block:
             scale = source.scales[row, lax.div(strip.start, np.int32(width // scales))]
             target[strip] = self.decode(source.codes[row, strip].astype(jnp.int16)) * scale
 
-        for_strips(width, decode_strip)
+        loops.for_strips(width, decode_strip)
         return copy(source.tail.at[row], width)
 
 

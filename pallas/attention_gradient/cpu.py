@@ -18,12 +18,11 @@ from jax_ascend_ops.pallas.attention.cpu_keys import (
     AttentionOperands,
     Block,
     Chunk,
-    for_strips,
     with_padded_heads,
 )
 from jax_ascend_ops.pallas.attention.tiling import AttentionExtents
 from jax_ascend_ops.pallas.attention_gradient.tiling import STRIP, CpuAttentionGradientTiling
-from jax_ascend_ops.pallas.backends.cpu import functions, loops, primitives, product
+from jax_ascend_ops.pallas.backends.cpu import loops, primitives, product
 from jax_ascend_ops.pallas.backends.cpu.launch import Stage, launch
 from jax_ascend_ops.pallas.broadcasting import split
 from jax_ascend_ops.pallas.compat import pl
@@ -159,7 +158,7 @@ def _walk_list(block: Block, refs: _Refs, own: _Wave, scale: float, for_keys: bo
 
             @loops.each(0, chunk.size)
             def _(j: jax.Array) -> None:
-                weights = functions.exp(d_scores[j, heads] * np.float32(scale) - lse)
+                weights = jnp.exp(d_scores[j, heads] * np.float32(scale) - lse)
                 d_score = np.float32(scale) * weights * (share * d_weights[j, heads] - offset)
                 d_scores[j, heads] = d_score
                 for half, value in enumerate((d_score, share * weights) if for_keys else ()):
@@ -178,7 +177,7 @@ def _walk_list(block: Block, refs: _Refs, own: _Wave, scale: float, for_keys: bo
             d_q = sums[number, strip].astype(refs.d_q.dtype)
             refs.d_q[block.query, block.group, head, strip] = d_q
 
-        for_strips(extents.key_width, store)
+        loops.for_strips(extents.key_width, store)
 
     if for_keys:
 

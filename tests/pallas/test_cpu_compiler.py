@@ -140,8 +140,8 @@ def operator_with(function):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda ref: jnp.exp(ref[:8]), "no primitive exp"),
-        (lambda ref: lax.cond(ref[0] > 0, jnp.tanh, jnp.abs, ref[1]), "no primitive tanh"),
+        (lambda ref: jnp.tan(ref[:8]), "no primitive tan"),
+        (lambda ref: lax.cond(ref[0] > 0, jnp.cbrt, jnp.abs, ref[1]), "no primitive cbrt"),
         (lambda ref: ref[:8] @ ref[8:16], "no primitive dot_general"),
         (lambda ref: lax.rem(ref[0], ref[1]), "no rem of floats"),
         (lambda ref: ref[0].astype(jnp.float8_e4m3fn), "no dtype float8_e4m3fn"),

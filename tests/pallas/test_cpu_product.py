@@ -1,9 +1,10 @@
-"""What the kernels with matrix products share: the register tile, `exp`, and heap scratch."""
+"""What the kernels with matrix products share: the register tile, functions, and heap scratch."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 from jax_ascend_ops.pallas.backends.cpu import functions, host, launch, loops, product
 from jax_ascend_ops.pallas.backends.cpu.product import RegisterTile
@@ -68,14 +69,40 @@ def test_a_tile_fits_the_registers(monkeypatch, is_wide, tiles):
     assert [RegisterTile.for_columns(columns) for columns in (1, 5, 9, 512)] == tiles
 
 
-def test_exp_is_within_two_ulp():
-    edges = [0, -0.0, 88.72, 88.73, -87.33, -87.34, 1e30, -1e30, np.inf, -np.inf, np.nan, 1e-30]
-    x = np.append(np.linspace(-91, 91, 2**16 - len(edges)), edges).astype(np.float32)
-    with np.errstate(over="ignore"):
-        expected = np.exp(x.astype(np.float64)).astype(np.float32)
-    expected[expected < np.finfo(np.float32).tiny] = 0
-    got = run_on_rows(functions.exp, x.reshape(-1, 32))
-    assert_matches(got.ravel(), expected, Tolerance(ulps=2))
+def test_pairs_of_int16_are_multiplied_exactly_from_any_start():
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-(2**12), 2**12, shape, np.int16) for shape in ((6, 9, 2), (9, 16, 2)))
+
+    def body(block, a, b, out):
+        for k, row in enumerate(product.multiply(a.at[:], b.at[:], start=block * 4)):
+            out[block, k] = row
+
+    words = [x.view(np.int32)[..., 0] for x in (a, b)]
+    (sums,) = run_body(body, words, [spec((4, 6, 16), np.int32)], blocks=4)
+    expected = [np.einsum("mkp,knp->mn", a[:, k:], b[k:], dtype="i4") for k in (0, 4, 8, 12)]
+    assert_matches(sums, np.stack(expected))
+
+
+IN_NUMPY = {
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "log": np.log,
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "tanh": np.tanh,
+}
+
+
+@pytest.mark.parametrize("name", functions.BY_PRIMITIVE)
+def test_each_function_is_within_four_ulp(name):
+    sizes = [np.geomspace(2e-38, 3e38, 2**14), np.linspace(0, 2, 2**13), np.linspace(0, 131, 2**13)]
+    sizes = np.concatenate([*sizes, [88.72, 88.73, 87.33, 87.34, 127.99, 128, np.inf, np.nan] * 2])
+    x = np.float32([sizes, -sizes]).ravel()
+    with np.errstate(all="ignore"):
+        expected = IN_NUMPY[name](x.astype(np.float64)).astype(np.float32)
+    got = run_on_rows(getattr(lax, name), x.reshape(-1, 32))
+    # The absolute term allows for subnormals, which are flushed to zero.
+    assert_matches(got.ravel(), expected, Tolerance(ulps=4, absolute=1.2e-38))
 
 
 def test_each_block_has_its_own_scratch_beyond_the_stack():

@@ -1,6 +1,5 @@
 """`launch`: the CPU's counterpart of `pallas_call`."""
 
-import concurrent.futures
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jax_ascend_ops.pallas.backends.cpu import host, native
+from jax_ascend_ops.pallas.backends.cpu import host, native, tracing
 from jax_ascend_ops.pallas.backends.cpu.program import Buffer, Program, TracedStage, assemble
 
 
@@ -131,16 +130,9 @@ def _trace(
     def flat_body(block: jax.Array, *refs: jax.Ref) -> None:
         body(block, *structure.unflatten(refs))
 
-    def trace() -> ClosedJaxpr:
-        refs = [jax.ref.AbstractRef(jax.core.ShapedArray(x.shape, x.dtype)) for x in types]
-        no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
-        with jax.enable_x64(any(x.dtype.itemsize == 8 for x in types)), no_mesh:
-            return jax.make_jaxpr(flat_body)(jax.ShapeDtypeStruct((), np.int32), *refs)
-
-    # The same kernel must come out whatever the caller's settings. They belong to its thread, and
-    # `jax.ensure_compile_time_eval`, which would run parts of the body, has no public off switch.
-    with concurrent.futures.ThreadPoolExecutor(1) as other_thread:
-        return other_thread.submit(trace).result()
+    refs = [jax.ref.AbstractRef(jax.core.ShapedArray(x.shape, x.dtype)) for x in types]
+    block = jax.ShapeDtypeStruct((), np.int32)
+    return tracing.trace(flat_body, [block, *refs], x64=any(x.dtype.itemsize == 8 for x in types))
 
 
 def _abstract_eval(

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_ascend_ops.pallas.compat import pl
 from jax_ascend_ops.pallas.tiling import ceil_div
 
 # An index that is either known while tracing or computed in the kernel.
 Index: TypeAlias = int | np.int32 | jax.Array
+_STRIP = 32  # Elements that are copied or converted in one vector.
 _State = TypeVar("_State")
 
 
@@ -52,6 +54,14 @@ def fold_in_runs(
 def each(start: Index, stop: Index) -> Callable[[Callable[[Any], None]], None]:
     """A decorator that runs its function for each index, like `pl.loop`."""
     return lambda body: fold(start, stop, lambda index, _: body(index), None)
+
+
+def for_strips(width: int, visit: Callable[[Any], None]) -> None:
+    """Calls `visit(a pl.ds)` for strips that cover [0, width) once."""
+    if width >= _STRIP:
+        each(0, width // _STRIP)(lambda strip: visit(pl.ds(strip * _STRIP, _STRIP)))
+    if width % _STRIP:
+        visit(pl.ds(width - width % _STRIP, width % _STRIP))
 
 
 def span(number: jax.Array, size: int, total: Index) -> tuple[jax.Array, jax.Array]:

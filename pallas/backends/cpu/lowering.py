@@ -12,13 +12,15 @@ from jax.extend.core import ClosedJaxpr, DropVar, JaxprEqn, Literal, Var
 
 from jax_ascend_ops.pallas.backends.cpu import (
     elementwise,
+    functions,
     memory,
     primitives,
     product,
     runtime,
     shapes,
+    tracing,
 )
-from jax_ascend_ops.pallas.backends.cpu.ir import I32, Builder, Value, integer
+from jax_ascend_ops.pallas.backends.cpu.ir import F32, I32, Builder, Value, integer
 from jax_ascend_ops.pallas.backends.cpu.memory import CACHE_LINE_BYTES, Window
 from jax_ascend_ops.pallas.tiling import Declined
 
@@ -113,14 +115,16 @@ def _prefetch(lowering: Lowering, equation: JaxprEqn, ref: Window, *indices: Val
 
 
 def _product(
-    lowering: Lowering, equation: JaxprEqn, a: Window, b: Window, depth: Value, *indices: Value
+    lowering: Lowering, equation: JaxprEqn, a: Window, b: Window, *integers: Value
 ) -> list[Value]:
+    start, stop, *indices = integers
     indexers = jax.tree.unflatten(equation.params["tree"], indices)
     a, b = (
         memory.sub_window(lowering.builder, ref, each, checked=lowering.checked)
         for ref, each in zip((a, b), indexers, strict=True)
     )
-    return product.emit(lowering.builder, a, b, depth, transpose_a=equation.params["transpose_a"])
+    transpose_a = equation.params["transpose_a"]
+    return product.emit(lowering.builder, a, b, start, stop, transpose_a=transpose_a)
 
 
 def _skip_remaining_blocks(lowering: Lowering, equation: JaxprEqn) -> list[Any]:
@@ -132,6 +136,22 @@ def _skip_remaining_blocks(lowering: Lowering, equation: JaxprEqn) -> list[Any]:
 
 def _call(parameter: str) -> Callable[..., list[Any]]:
     return lambda lowering, equation, *operands: lowering.run(equation.params[parameter], *operands)
+
+
+@functools.cache
+def _function_jaxpr(name: str, shape: tuple[int, ...]) -> ClosedJaxpr:
+    return tracing.trace(
+        functions.BY_PRIMITIVE[name], [jax.ShapeDtypeStruct(shape, F32)], x64=False
+    )
+
+
+def _function(lowering: Lowering, equation: JaxprEqn, x: Value) -> list[Value]:
+    """Inlines one of `functions`. A 16-bit float is widened for it."""
+    b, name = lowering.builder, equation.primitive.name
+    if x.dtype.itemsize > 4 or equation.params.get("accuracy") is not None:
+        raise Declined(f"the CPU compiler has no {name} of float64, or with an accuracy")
+    (y,) = lowering.run(_function_jaxpr(name, (x.lanes,)), elementwise.convert(b, x, F32))
+    return [elementwise.convert(b, y, x.dtype)]
 
 
 def _cond(
@@ -170,8 +190,9 @@ def _scan(lowering: Lowering, equation: JaxprEqn, *operands: Any) -> list[Value]
     )[1:]
 
 
-# `(lowering, equation, *operands) -> results`, for Refs and control flow.
+# `(lowering, equation, *operands) -> results`, for Refs, control flow and inlined functions.
 RULES: dict[str, Callable[..., Sequence[Any]]] = {
+    **dict.fromkeys(functions.BY_PRIMITIVE, _function),
     "cond": _cond,
     "custom_jvp_call": _call("call_jaxpr"),
     "empty_ref": _empty_ref,

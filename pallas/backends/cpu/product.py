@@ -1,7 +1,7 @@
-"""A float32 matrix product whose sums stay in registers, and the loop over its tiles.
+"""A matrix product whose sums stay in registers, and the loop over its tiles.
 
-Each element is summed in the order of the inner axis, with fused multiply-adds. So the shape of a
-tile, which suits the processor, never changes a result.
+Each element is summed in the order of the inner axis, floats with fused multiply-adds. So the
+shape of a tile, which suits the processor, never changes a result.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from jax_ascend_ops.pallas.backends.cpu import host, loops, memory
-from jax_ascend_ops.pallas.backends.cpu.ir import F32, I64, Builder, Value, integer
+from jax_ascend_ops.pallas.backends.cpu.ir import F32, I32, I64, Builder, Value, integer, type_of
 from jax_ascend_ops.pallas.backends.cpu.loops import Index
 from jax_ascend_ops.pallas.backends.cpu.memory import Window
 from jax_ascend_ops.pallas.tiling import Declined, ceil_div
@@ -56,24 +56,27 @@ def fold_row_tiles(
 
 
 def multiply(
-    a: Any, b: Any, depth: Index | None = None, *, transpose_a: bool = False
+    a: Any, b: Any, stop: Index | None = None, *, start: Index = 0, transpose_a: bool = False
 ) -> list[jax.Array]:
-    """The rows of `a[:, :depth] @ b[:depth]`, as vectors.
+    """The rows of `a[:, start:stop] @ b[start:stop]`, as vectors.
+
+    Both operands are float32, or both are int32. An int32 holds two int16 that are neighbours along
+    the inner axis, since processors multiply such pairs in one instruction. The sums are int32.
 
     Args:
-        a: A float32 `ref.at[...]` of shape [rows, K], or [K, rows] with `transpose_a`.
-        b: A float32 `ref.at[...]` of shape [K, columns], whose rows are contiguous.
-        depth: How much of the inner axis to sum over. It defaults to K, and is at most that.
+        a: A `ref.at[...]` of shape [rows, K], or [K, rows] with `transpose_a`.
+        b: A `ref.at[...]` of shape [K, columns], whose rows are contiguous.
+        start, stop: The part of the inner axis to sum over. They are clipped to it.
     """
     (inner, rows), (b_inner, columns) = a.shape[:: 1 if transpose_a else -1], b.shape
-    if (a.dtype, b.dtype, inner) != (F32, F32, b_inner):
+    if a.dtype not in (F32, I32) or (a.dtype, inner) != (b.dtype, b_inner):
         raise Declined(f"the CPU compiler cannot multiply {a.dtype}{a.shape} by {b.dtype}{b.shape}")
     indices, tree = jax.tree.flatten((a.transforms, b.transforms))
-    depth = inner if depth is None else depth
+    limits = start, inner if stop is None else stop
     return product_p.bind(
         a.ref,
         b.ref,
-        np.int32(depth) if isinstance(depth, int) else depth,
+        *(np.int32(x) if isinstance(x, int) else x for x in limits),
         *indices,
         tree=tree,
         tile=(rows, columns),
@@ -83,40 +86,57 @@ def multiply(
 
 product_p = Primitive("cpu_product")
 product_p.multiple_results = True
-product_p.def_abstract_eval(lambda *_, tile, **__: [jax.core.ShapedArray(tile[1:], F32)] * tile[0])
+product_p.def_abstract_eval(
+    lambda a, *_, tile, **__: [jax.core.ShapedArray(tile[1:], a.dtype)] * tile[0]
+)
 
 
-def emit(builder: Builder, a: Window, b: Window, depth: Value, *, transpose_a: bool) -> list[Value]:
+def _multiply_add(builder: Builder, x: Value, y: Value, total: Value) -> Value:
+    if x.dtype == F32:
+        return builder.intrinsic("fmuladd", x, y, total)
+    # LLVM recognises this form as x86's pmaddwd, or together with the last sum as VNNI's vpdpwssd.
+    halves = np.dtype(np.int16), 2 * x.lanes
+    x, y = (builder.value(*halves, f"bitcast {each} to {type_of(*halves)}") for each in (x, y))
+    products = builder.binary("mul", builder.cast("sext", x, I32), builder.cast("sext", y, I32))
+    even, odd = (builder.shuffle(products, np.arange(k, products.lanes, 2)) for k in (0, 1))
+    return builder.binary("add", total, builder.binary("add", even, odd))
+
+
+def emit(
+    builder: Builder, a: Window, b: Window, start: Value, stop: Value, *, transpose_a: bool
+) -> list[Value]:
     """Each step loads a row of b, and multiplies it by one element from each row of a."""
     (inner, columns), order = b.shape, slice(None, None, 1 if transpose_a else -1)
     (_, rows), (inner_stride, row_stride) = a.shape[order], a.strides[order]
 
-    def at(window: Window, step: Value, stride: int, offset: int) -> Window:
-        distance = builder.binary(
-            "add", builder.binary("mul", step, integer(stride)), integer(offset)
-        )
-        return memory.moved(builder, window, distance)
+    def load(window: Window, step: Value, stride: int, offset: int) -> Value:
+        distance = builder.binary("mul", step, integer(stride))
+        distance = builder.binary("add", distance, integer(offset))
+        return memory.load(builder, memory.moved(builder, window, distance))
 
-    element = Window(a.pointer, F32, (), (), a.name)
-    b_row = Window(b.pointer, F32, b.shape[1:], b.strides[1:], b.name)
+    element = Window(a.pointer, a.dtype, (), (), a.name)
+    b_row = Window(b.pointer, b.dtype, b.shape[1:], b.strides[1:], b.name)
 
-    def run(start: Value, stop: Value, unroll: int, sums: Sequence[Value]) -> list[Value]:
+    def run(unroll: int, carry: Sequence[Value]) -> list[Value]:
+        """Takes `unroll` steps at a time, while so many remain. The carry is (step, *sums)."""
+
         def body(carry: list[Value]) -> list[Value]:
             step, *sums = carry
             for k in range(unroll):
-                right = memory.load(builder, at(b_row, step, b.strides[0], k * b.strides[0]))
+                right = load(b_row, step, b.strides[0], k * b.strides[0])
                 for row in range(rows):
-                    offset = k * inner_stride + row * row_stride
-                    left = memory.load(builder, at(element, step, inner_stride, offset))
+                    left = load(element, step, inner_stride, k * inner_stride + row * row_stride)
                     left = builder.shuffle(left, np.zeros(columns, int))
-                    sums[row] = builder.intrinsic("fmuladd", left, right, sums[row])
+                    sums[row] = _multiply_add(builder, left, right, sums[row])
             return [builder.binary("add", step, integer(unroll)), *sums]
 
-        return builder.while_loop(
-            [start, *sums], lambda carry: builder.compare("icmp slt", carry[0], stop), body
-        )
+        last = builder.binary("sub", stop, integer(unroll))
+        return builder.while_loop(carry, lambda x: builder.compare("icmp sle", x[0], last), body)
 
-    stop = builder.intrinsic("umin", builder.cast("zext", depth, I64), integer(inner))
-    zeros = [builder.constant(np.zeros(columns, F32))] * rows
-    step, *sums = run(integer(0), builder.binary("and", stop, integer(-_UNROLL)), _UNROLL, zeros)
-    return run(step, stop, 1, sums)[1:]
+    start, stop = (
+        builder.intrinsic("umin", builder.cast("zext", x, I64), integer(inner))
+        for x in (start, stop)
+    )
+    zeros = [builder.constant(np.zeros(columns, a.dtype))] * rows
+    # LLVM would reorder unrolled sums of integers, and run out of registers.
+    return run(1, run(_UNROLL, [start, *zeros]) if a.dtype == F32 else [start, *zeros])[1:]
