@@ -186,7 +186,7 @@ class Fused:
 
         with _inline_nested_calls(inline):
             jaxpr, results = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
-        schedule = make_schedule(jaxpr, self._template)
+        schedule = make_schedule(jaxpr, self._template, self._request)
         if inline and schedule.has_unreachable_matmul:
             # A matmul in a loop, say, is out of this call's reach. It may have come from a nested
             # `fuse`, so trace again and let nested calls do their own fusion.

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from jax_ascend_ops.core import shapes
 from jax_ascend_ops.core.inputs import as_array, as_flag, device_dtype, is_static
@@ -41,18 +42,34 @@ def as_matmul_options(transpose_x1: object, transpose_x2: object, relu: object) 
 
 def as_matmul_operands(x1: object, x2: object, bias: object) -> tuple[Array, Array, Array | None]:
     """Checks each array on its own. `check_matmul` checks that they fit together."""
-    return (
-        _as_operand("x1", x1),
-        _as_operand("x2", x2),
-        None if bias is None else _as_operand("bias", bias),
-    )
+    return _as_operand("x1", x1), _as_operand("x2", x2), None if bias is None else _as_bias(bias)
 
 
 def _as_operand(name: str, value: object) -> Array:
     array = as_array(name, value)
-    if device_dtype(array) not in ops.FLOATS:
-        raise TypeError(f"{name} must be float32, bfloat16 or float16; got {array.dtype}")
+    if device_dtype(array) not in ops.PRODUCT_DTYPES:
+        raise TypeError(
+            f"{name} must be float32, bfloat16, float16, int8, float8_e4m3fn or float8_e5m2; "
+            f"got {array.dtype}"
+        )
     return array
+
+
+def _as_bias(value: object) -> Array:
+    bias = as_array("bias", value)
+    # An int64 bias is refused, since narrowing it could change its values.
+    if device_dtype(bias) not in ops.FLOATS and bias.dtype != ops.INT32:
+        raise TypeError(
+            "bias must be float32, bfloat16 or float16, or int32 if x1 and x2 are int8; "
+            f"got {bias.dtype}"
+        )
+    return bias
+
+
+def matmul_result_dtype(x1: jax.Array, bias: jax.Array | None) -> np.dtype:
+    if bias is not None:
+        return bias.dtype
+    return x1.dtype if x1.dtype in ops.FLOATS else ops.accumulator_dtype(x1.dtype)
 
 
 def check_matmul(
@@ -61,6 +78,10 @@ def check_matmul(
     """Returns the result's shape. It runs under `jit`, so repeated calls skip it."""
     if x1.dtype != x2.dtype:
         raise TypeError(f"x1 and x2 must have the same dtype; got {x1.dtype} and {x2.dtype}")
+    if bias is not None and bias.dtype == ops.INT32 and x1.dtype != ops.INT8:
+        raise TypeError(
+            f"bias must be float32, bfloat16 or float16 if x1 and x2 are {x1.dtype}; got int32"
+        )
     if bias is not None and (bias.ndim == 0 or bias.shape[:-1] not in ((), (1,))):
         raise ValueError(f"bias must have shape [N] or [1, N]; got {bias.shape}")
     shape = _result_shape(options, x1.shape, x2.shape, None if bias is None else bias.shape)

@@ -1,8 +1,9 @@
-"""The operator that runs a graph with one matmul, and `matmul` as the simplest such graph.
+"""The operator that runs a matmul and its epilogue, and `matmul` as the simplest such graph.
 
 Each region of `fuse` calls the same operator; its derivatives are in `tracing/derivatives.py`.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
@@ -16,7 +17,7 @@ from jax_ascend_ops.core.dispatch import compute
 from jax_ascend_ops.core.operator import Backend, Operator, Request, TuningKey
 from jax_ascend_ops.core.tangents import tangent_of
 from jax_ascend_ops.core.types import Array, ArrayType, Shape
-from jax_ascend_ops.fusion import checks, reference, tasks, xla
+from jax_ascend_ops.fusion import checks, ops, reference, tasks, xla
 from jax_ascend_ops.fusion.checks import MatmulOptions
 from jax_ascend_ops.fusion.graph import Graph
 from jax_ascend_ops.fusion.kernels import backend
@@ -42,17 +43,22 @@ def _fold_batch(
     def loads_batch(load: Node) -> bool:
         return is_batched[tasks.input_index(load)]
 
-    cube = tasks.Cube.of(graph.tasks[0])
-    if size == 0 or not (loads_batch(cube.x1) or loads_batch(cube.x2)):
+    cubes = tasks.cubes_of(graph.tasks[0])
+    if size == 0 or not all(loads_batch(cube.x1) or loads_batch(cube.x2) for cube in cubes):
         return NotImplemented
     folded = graph.whole.copy()
     axis = f"v{len(folded.axes)}"
     folded.axes = {axis: size, **folded.axes}
     for node in folded.nodes:
-        if node.op not in ("Data", "Scalar"):
-            extent = 1 if node.op == "Load" and not loads_batch(node) else size
-            node.loops = (axis, *node.layout.axis)
-            node.layout = Layout.dense(node.loops, (extent, *node.layout.repeats))
+        # Of the Data nodes only a packed weight has a layout.
+        if node.op == "Scalar" or (node.op == "Data" and not node.layout.axis):
+            continue
+        source = node.inputs[0] if node.op == "Load" else node
+        extent = 1 if source.op == "Data" and not is_batched[source.attributes["index"]] else size
+        node.loops = (axis, *node.layout.axis)
+        node.layout = Layout.dense(node.loops, (extent, *node.layout.repeats))
+        if "offset" in node.attributes:
+            node.layout = dataclasses.replace(node.layout, strides=source.layout.strides)
     return compute_folded(inputs, graph=PartitionedGraph.of(folded, graph.forced_template))
 
 
@@ -116,6 +122,7 @@ def _matmul_graph(
         load(1, x2, x2_axes),
         graph.layout(*batch, "m", "n"),
         bias=None if bias is None else load(2, bias, ("m", "n")),
+        dtype=checks.matmul_result_dtype(x1, bias),
         transpose_x1=options.transpose_x1,
         transpose_x2=options.transpose_x2,
         has_relu=options.relu,
@@ -134,13 +141,15 @@ def _default_precision() -> object:
 def _plain_matmul(
     options: MatmulOptions, x1: jax.Array, x2: jax.Array, bias: jax.Array | None = None
 ) -> jax.Array:
+    dtype = checks.matmul_result_dtype(x1, bias)
     y = jnp.matmul(
         x1.mT if options.transpose_x1 else x1,
         x2.mT if options.transpose_x2 else x2,
-        preferred_element_type=x1.dtype if bias is None else jnp.float32,
+        preferred_element_type=dtype if bias is None else ops.accumulator_dtype(x1.dtype),
     )
     if bias is not None:
-        y = (y + lax.broadcast_to_rank(bias, y.ndim).astype(y.dtype)).astype(bias.dtype)
+        y = y if dtype == ops.INT32 else y.astype(jnp.float32)
+        y = (y + lax.broadcast_to_rank(bias, y.ndim).astype(y.dtype)).astype(dtype)
     return jax.nn.relu(y) if options.relu else y
 
 
@@ -159,8 +168,10 @@ def _matmul_jvp(
     graph: PartitionedGraph,
     inputs: GraphInputs,
     tangents: Sequence[jax.Array | SymbolicZero],
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, jax.Array | SymbolicZero]:
     y = _differentiable_matmul(options, request, graph, *inputs)
+    if y.dtype == ops.INT32:
+        return y, SymbolicZero(jax.typeof(y).to_tangent_aval())
     # The ReLU's mask is taken from y, so that the product is not computed a second time.
     without_relu = functools.partial(_plain_matmul, options._replace(relu=False))
     tangent = tangent_of(without_relu, inputs, tangents)

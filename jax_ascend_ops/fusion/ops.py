@@ -6,9 +6,14 @@ from jax import lax
 from jax.extend.core import Primitive, primitives
 
 FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
-_INTEGERS = tuple(map(np.dtype, (np.int32, np.int8)))
+INT32, INT8 = np.dtype(np.int32), np.dtype(np.int8)
+_INTEGERS = (INT32, INT8)
 _BOOL = np.dtype(np.bool_)
 DTYPES = (*FLOATS, *_INTEGERS, _BOOL)
+
+FP8 = tuple(map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2)))
+# For each dtype that a matmul's operands may have, those that its result may have.
+PRODUCT_DTYPES = {**dict.fromkeys((*FLOATS, *FP8), FLOATS), INT8: (*_INTEGERS, FLOATS[0])}
 
 # These return their operand unchanged, so they get no node in a graph.
 IDENTITY_PRIMITIVES = (primitives.copy_p, primitives.name_p, primitives.stop_gradient_p)
@@ -30,6 +35,11 @@ OPERAND_DTYPES = {
 }
 
 _RENAMED = {primitives.convert_element_type_p: "Cast", primitives.add_jaxvals_p: "add"}
+
+
+def accumulator_dtype(operand_dtype: np.dtype) -> np.dtype:
+    """The dtype in which a matmul sums its products."""
+    return INT32 if operand_dtype == INT8 else np.dtype(np.float32)
 
 
 def op_of(primitive: Primitive) -> str:

@@ -18,7 +18,7 @@ GraphInputs: TypeAlias = Sequence[jax.Array]
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class PartitionedGraph:
-    """A graph with one cube node, and its tasks. Equal graphs compare equal, and compile once.
+    """A graph with one or two cube nodes, and its tasks. Equal graphs compile only once.
 
     Attributes:
         whole: The graph before partitioning.
@@ -72,17 +72,21 @@ class FusionTiling:
         strategy: The name of the template.
         kernel_tiling: None for XLA.
         ubfuse_unsupported_reason: Why the kernel cannot run the graph's UBFuse task, if it tried.
+        one_product_reason: Why the kernel computes only the second product of a gated layer, if
+            so. XLA then computes the first.
     """
 
     strategy: TemplateName
     kernel_tiling: Tiling | None = None
     ubfuse_unsupported_reason: str | None = None
+    one_product_reason: str | None = None
 
     @classmethod
     def of(
-        cls, task: Task, kernel_tiling: Tiling | None = None, reason: str | None = None
+        cls, task: Task, kernel_tiling: Tiling | None = None, one_product_reason: str | None = None
     ) -> "FusionTiling":
-        return cls(cast(TemplateName, task.template.value), kernel_tiling, reason)
+        strategy = cast(TemplateName, task.template.value)
+        return cls(strategy, kernel_tiling, one_product_reason=one_product_reason)
 
     @property
     def template(self) -> Template:
@@ -98,4 +102,5 @@ class FusionTiling:
 
     def __repr__(self) -> str:
         tiles = "" if self.kernel_tiling is None else f", {self.kernel_tiling}"
-        return f"template={self.strategy}{tiles}"
+        first = ", first product by XLA" if self.one_product_reason else ""
+        return f"template={self.strategy}{tiles}{first}"

@@ -4,6 +4,7 @@ import string
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_ascend_ops.core import meshes
 from jax_ascend_ops.fusion import ops
@@ -23,6 +24,11 @@ def _evaluate_node(node: Node, operands: list[jax.Array], inputs: GraphInputs) -
         return inputs[node.attributes["index"]]
     if node.op == "Scalar":
         return jnp.asarray(node.attributes["value"], node.dtype)
+    if node.op == "Load" and "offset" in node.attributes:
+        whole = node.inputs[0].layout.repeats
+        corner = map(int, np.unravel_index(node.attributes["offset"], whole))
+        box = (slice(i, i + extent) for i, extent in zip(corner, node.layout.repeats, strict=True))
+        return operands[0].reshape(whole)[tuple(box)]
     if node.op == "Load":
         return operands[0].reshape(node.layout.repeats)
     if node.kind == "cube":
@@ -44,15 +50,16 @@ def _matmul(node: Node, x1: jax.Array, x2: jax.Array, bias: jax.Array | None = N
         "".join(string.ascii_letters[axes.index(axis)] for axis in layout.axis)
         for layout in layouts
     ]
+    sum_dtype = jnp.int32 if x1.dtype == jnp.int8 else jnp.float32
     y = jnp.einsum(
         "{},{}->{}".format(*subscripts),
         x1,
         x2,
         precision=node.attributes.get("precision"),
-        preferred_element_type=node.dtype if bias is None else jnp.float32,
+        preferred_element_type=node.dtype if bias is None else sum_dtype,
     )
     if bias is not None:
-        y = y + bias.astype(jnp.float32)
+        y = y + bias if bias.dtype == jnp.int32 else jnp.float32(y) + jnp.float32(bias)
     if node.attributes.get("has_relu"):
         y = jnp.maximum(y, 0)
     return y.astype(node.dtype)

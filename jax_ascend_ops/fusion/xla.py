@@ -23,19 +23,25 @@ def make_tiling(
 
 def run(tiling: FusionTiling, inputs: GraphInputs, *, graph: PartitionedGraph) -> list[jax.Array]:
     task = graph.task(tiling.template)
-    return run_epilogue(task, _matmul(tasks.Cube.of(task), inputs), inputs)
+    cubes = tasks.cubes_of(task)
+    if (packed := tasks.packed_cube(cubes)) is not None:
+        # XLA would copy each half of the weight to multiply by it.
+        return run_epilogue(task, tasks.unpack_products(cubes, matmul(packed, inputs)), inputs)
+    return run_epilogue(task, [matmul(cube, inputs) for cube in cubes], inputs)
 
 
-def run_epilogue(task: Task, product: jax.Array, inputs: GraphInputs) -> list[jax.Array]:
-    """The task's results, given its whole product."""
+def run_epilogue(task: Task, products: Sequence[jax.Array], inputs: GraphInputs) -> list[jax.Array]:
+    """The task's results, given the whole product of each of its cubes."""
     if task.template is Template.Fixpip:
-        return [product]
+        return list(products)
+    cubes, shape = tasks.cubes_of(task), products[0].shape
 
     def read(load: Node) -> jax.Array:
-        stored = product if tasks.loads_product(load) else tasks.read_input(load, inputs)
-        return jnp.broadcast_to(stored, product.shape)
+        if tasks.loads_product(load):
+            return products[tasks.product_read_by(load, cubes)]
+        return jnp.broadcast_to(tasks.read_input(load, inputs), shape)
 
-    return tasks.evaluate_epilogue(task, product.shape, read, _apply)
+    return tasks.evaluate_epilogue(task, shape, read, _apply)
 
 
 def _apply(node: Node, *operands: jax.Array) -> jax.Array:
@@ -44,7 +50,8 @@ def _apply(node: Node, *operands: jax.Array) -> jax.Array:
     return ops.primitive_of(node.op).bind(*operands, **node.attributes)
 
 
-def _matmul(cube: tasks.Cube, inputs: GraphInputs) -> jax.Array:
+def matmul(cube: tasks.Cube, inputs: GraphInputs) -> jax.Array:
+    """The whole result of a cube node."""
     result = tasks.stored_extents(cube.node.layout)
     x1, x2 = tasks.read_input(cube.x1, inputs), tasks.read_input(cube.x2, inputs)
     bias = None if cube.bias is None else tasks.read_input(cube.bias, inputs)
@@ -69,7 +76,7 @@ def _matmul(cube: tasks.Cube, inputs: GraphInputs) -> jax.Array:
         x2,
         (positions(contracted), positions(batch)),
         precision=cube.node.attributes.get("precision"),
-        preferred_element_type=cube.node.dtype if bias is None else jnp.float32,
+        preferred_element_type=cube.node.dtype if bias is None else ops.accumulator_dtype(x1.dtype),
     )
     product_axes = batch + [axis for axis in (*x1_axes, *x2_axes) if axis not in shared]
     return cube.finish(product.transpose(list(map(product_axes.index, result))), bias)

@@ -114,7 +114,7 @@ FUSED = {
         ["gt select_n"],
     ),
     "mlp": (lambda a, b, c: jax.nn.relu(a @ b) @ c + a, ["max", "add"]),
-    "swiglu": (lambda a, b, c: (jax.nn.silu(a @ b) * (a @ c)) @ b, ["logistic mul", "mul", ""]),
+    "swiglu": (lambda a, b, c: (jax.nn.silu(a @ b) * (a @ c)) @ b, ["logistic mul mul", ""]),
     "stop_gradient": (lambda a, b, c: jnp.sqrt(lax.stop_gradient(abs(a @ b)).sum(0)), ["abs"]),
     "custom_vjp": (lambda a, b, c: straight_through(a @ b) * c, ["round mul"]),
     "custom_jvp": (lambda a, b, c: scaled(a @ b, c[0], c), ["mul mul"]),

@@ -1,4 +1,4 @@
-"""The GPU and TPU backends: each picks a task, and generates the kernel's epilogue from it."""
+"""The kernels' backends: each picks a task, and generates the kernel's epilogue from it."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from jax_ascend_ops.core.casts import cast_tile
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.operator import Backend, Knobs
 from jax_ascend_ops.core.types import ArrayType, Shape
-from jax_ascend_ops.fusion import tasks, xla
+from jax_ascend_ops.fusion import ops, tasks, xla
 from jax_ascend_ops.fusion.kernels import arithmetic
 from jax_ascend_ops.fusion.kernels.problem import matmul_problem, storage_dtype
 from jax_ascend_ops.fusion.nodes import Node
@@ -23,12 +23,54 @@ from jax_ascend_ops.pallas.tiling import Declined, Tiling
 
 
 @dataclasses.dataclass(frozen=True)
+class _Launch:
+    """The part of a task that one launch of a kernel computes.
+
+    Attributes:
+        cubes: The matmuls that the kernel computes.
+        left_to_xla: Any other, whose product the kernel or XLA's epilogue reads from memory.
+    """
+
+    task: Task
+    cubes: list[tasks.Cube]
+    left_to_xla: list[tasks.Cube]
+
+    @classmethod
+    def of(cls, task: Task, *, one_product: bool) -> "_Launch":
+        cubes = tasks.cubes_of(task)
+        if one_product:
+            return cls(task, cubes[-1:], cubes[:-1])
+        packed = None if task.template is Template.UBFuse else tasks.packed_cube(cubes)
+        return cls(task, cubes if packed is None else [packed], [])
+
+    @functools.cached_property
+    def loads(self) -> list[Node]:
+        """One load for each distinct array that the kernel's epilogue reads, the bias included."""
+        loads = [cube.bias for cube in self.cubes if cube.bias is not None]
+        if self.task.template is Template.UBFuse:
+            on_chip = {cube.workspace for cube in self.cubes}
+            nodes = (node for node in self.task.graphs[0].nodes if node.kind == "load")
+            loads += [load for load in nodes if load.inputs[0].name not in on_chip]
+        return list({_operand_key(load): load for load in loads}.values())
+
+    def problem(self, graph: PartitionedGraph) -> tilings.MatmulProblem:
+        is_fused = self.task.template is Template.UBFuse
+        results = graph.outputs if is_fused else [cube.node for cube in self.cubes]
+        return matmul_problem(self.cubes, self.loads, results)
+
+
+def _operand_key(load: Node) -> tuple[str, Shape]:
+    """Loads with equal keys share an operand. A vector read as a row and as a column needs two."""
+    return load.inputs[0].name, load.layout.stored
+
+
+@dataclasses.dataclass(frozen=True)
 class _MatmulKernel:
     """One platform's kernel.
 
     Attributes:
         make_kernel_tiling: `(device, problem, **knobs) -> tiling`.
-        matmul: `pallas.matmul.gpu.matmul` or its TPU counterpart.
+        matmul: `pallas.matmul.gpu.matmul` or its counterpart for another device.
         uses_barriers: Whether it does, which limits where JAX can interpret it.
     """
 
@@ -50,84 +92,86 @@ class _MatmulKernel:
         reason = None
         for task in preferred:
             try:
-                return FusionTiling.of(task, self._tile_task(device, task, graph, knobs))
+                return self._tile_task(device, task, graph, knobs)
             except Declined as declined:
                 reason = str(declined)
-        return FusionTiling.of(last, self._tile_task(device, last, graph, knobs), reason)
+        tiling = self._tile_task(device, last, graph, knobs)
+        return dataclasses.replace(tiling, ubfuse_unsupported_reason=reason)
 
     def _tile_task(
         self, device: Device, task: Task, graph: PartitionedGraph, knobs: Knobs
-    ) -> Tiling:
+    ) -> FusionTiling:
+        def tile(*, one_product: bool) -> Tiling:
+            problem = _Launch.of(task, one_product=one_product).problem(graph)
+            return self.make_kernel_tiling(device, problem, **knobs)
+
         if task.template is Template.UBFuse:
             for node in task.graphs[0].nodes:
                 self.tile_arithmetic.require(node)
-        return self.make_kernel_tiling(device, _problem(task, graph), **knobs)
+        try:
+            return FusionTiling.of(task, tile(one_product=False))
+        except Declined as declined:
+            cubes = tasks.cubes_of(task)
+            # Half of a packed weight would have to be copied, so that is multiplied as a whole.
+            if len(cubes) == 1 or tasks.packed_cube(cubes) is not None:
+                raise
+            return FusionTiling.of(task, tile(one_product=True), str(declined))
 
     def run(
-        self, tiling: FusionTiling, inputs: GraphInputs, *, graph: PartitionedGraph, interpret: bool
+        self, tiling: FusionTiling, inputs: GraphInputs, *, graph: PartitionedGraph, **options: bool
     ) -> list[jax.Array]:
-        if interpret and self.uses_barriers:
+        """`options` go to the kernel. They hold `interpret` if the platform has an interpreter."""
+        if options.get("interpret") and self.uses_barriers:
             meshes.require_one_device_to_interpret_barriers()
         task = graph.task(tiling.template)
-        cube, problem = tasks.Cube.of(task), _problem(task, graph)
-        epilogue_operands = [
-            tasks.read_input(load, inputs).astype(expected.dtype).reshape(expected.shape)
-            for load, expected in zip(_epilogue_loads(task), problem.epilogue_operands, strict=True)
-        ]
-        results = self.matmul(
-            functools.partial(self._epilogue, task),
-            problem,
-            tiling.kernel_tiling,
-            tasks.read_input(cube.x1, inputs).reshape(problem.x1_shape),
-            [tasks.read_input(cube.x2, inputs).reshape(problem.x2_shape)],
-            epilogue_operands,
-            interpret=interpret,
-        )
-        results = [result.reshape(cube.node.layout.repeats) for result in results]
-        if task.template is Template.UBFuse:
-            return [y.astype(node.dtype) for y, node in zip(results, graph.outputs, strict=True)]
-        (product,) = results
-        return xla.run_epilogue(task, product, inputs)
-
-    def _epilogue(
-        self, task: Task, accumulators: Sequence[jax.Array], *operands: jax.Array
-    ) -> list[jax.Array]:
-        """What the kernel does to each tile. It gets a tile for each of `_epilogue_loads`."""
-        cube, (accumulator,) = tasks.Cube.of(task), accumulators
-        tiles = dict(zip(map(_operand_key, _epilogue_loads(task)), operands, strict=True))
-        bias = None if cube.bias is None else tiles[_operand_key(cube.bias)]
-        product = cube.finish(accumulator, bias)
-        if task.template is not Template.UBFuse:
-            return [product]
+        launch = _Launch.of(task, one_product=tiling.one_product_reason is not None)
+        cubes, problem = launch.cubes, launch.problem(graph)
+        products = [xla.matmul(cube, inputs) for cube in launch.left_to_xla]
 
         def read(load: Node) -> jax.Array:
-            if tasks.loads_product(load):
-                return product
+            return products[0] if tasks.loads_product(load) else tasks.read_input(load, inputs)
+
+        epilogue_operands = [
+            read(load).astype(expected.dtype).reshape(expected.shape)
+            for load, expected in zip(launch.loads, problem.epilogue_operands, strict=True)
+        ]
+        x1 = read(cubes[0].x1).reshape(problem.x1_shape)
+        if problem.x2_width > problem.n:
+            x2s = [inputs[tasks.input_index(cubes[0].x2)].reshape(problem.x2_shape)] * len(cubes)
+        else:
+            x2s = [read(cube.x2).reshape(problem.x2_shape) for cube in cubes]
+        epilogue = functools.partial(self._epilogue, launch)
+        results = self.matmul(
+            epilogue, problem, tiling.kernel_tiling, x1, x2s, epilogue_operands, **options
+        )
+        results = [result.reshape(cubes[0].node.layout.repeats) for result in results]
+        if task.template is Template.UBFuse:
+            return [y.astype(node.dtype) for y, node in zip(results, graph.outputs, strict=True)]
+        products += results
+        if len(products) < len(all_cubes := tasks.cubes_of(task)):
+            products = tasks.unpack_products(all_cubes, *products)
+        return xla.run_epilogue(task, products, inputs)
+
+    def _epilogue(
+        self, launch: _Launch, accumulators: Sequence[jax.Array], *operands: jax.Array
+    ) -> list[jax.Array]:
+        """What the kernel does to each tile. It gets a tile for each of `launch.loads`."""
+        tiles = dict(zip(map(_operand_key, launch.loads), operands, strict=True))
+        products = {}
+        for cube, accumulator in zip(launch.cubes, accumulators, strict=True):
+            bias = None if cube.bias is None else tiles[_operand_key(cube.bias)]
+            products[cube.workspace] = cube.finish(accumulator, bias)
+        if launch.task.template is not Template.UBFuse:
+            return list(products.values())
+
+        def read(load: Node) -> jax.Array:
+            if load.inputs[0].name in products:
+                return products[load.inputs[0].name]
             return cast_tile(tiles[_operand_key(load)], load.dtype)
 
-        results = tasks.evaluate_epilogue(task, accumulator.shape, read, self.tile_arithmetic.apply)
+        shape = accumulators[0].shape
+        results = tasks.evaluate_epilogue(launch.task, shape, read, self.tile_arithmetic.apply)
         return [cast_tile(tile, storage_dtype(tile.dtype)) for tile in results]
-
-
-def _epilogue_loads(task: Task) -> list[Node]:
-    """One load for each distinct array that the kernel's epilogue reads, the bias included."""
-    bias = tasks.Cube.of(task).bias
-    loads = [] if bias is None else [bias]
-    if task.template is Template.UBFuse:
-        nodes = task.graphs[0].nodes
-        loads += [node for node in nodes if node.kind == "load" and not tasks.loads_product(node)]
-    return list({_operand_key(load): load for load in loads}.values())
-
-
-def _operand_key(load: Node) -> tuple[int, Shape]:
-    """Loads with equal keys share an operand. A vector read as a row and as a column needs two."""
-    return tasks.input_index(load), load.layout.stored
-
-
-def _problem(task: Task, graph: PartitionedGraph) -> tilings.MatmulProblem:
-    cube = tasks.Cube.of(task)
-    results = graph.outputs if task.template is Template.UBFuse else [cube.node]
-    return matmul_problem(cube, _epilogue_loads(task), results)
 
 
 def _gpu_tiling(device: Device, problem: tilings.MatmulProblem, **knobs: int) -> Tiling:
@@ -139,6 +183,10 @@ def _gpu_tiling(device: Device, problem: tilings.MatmulProblem, **knobs: int) ->
 def _tpu_tiling(
     device: Device, problem: tilings.MatmulProblem, **knobs: tuple[int, int, int]
 ) -> Tiling:
+    if problem.dtype not in ops.FLOATS:
+        raise Declined(f"the matmul's operands must be float32 or bfloat16; got {problem.dtype}")
+    if len(problem.x2_columns) > 1:
+        raise Declined("the TPU kernel computes one product at a time")
     return tilings.tpu_matmul(problem, **knobs)
 
 

@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_ascend_ops.core.types import Shape
 from jax_ascend_ops.fusion.nodes import Node
-from jax_ascend_ops.fusion.tasks import Cube, stored_extents
+from jax_ascend_ops.fusion.tasks import Cube, Window, stored_extents
 from jax_ascend_ops.pallas.matmul.tiling import MatmulProblem
 from jax_ascend_ops.pallas.tiling import Declined
 
@@ -22,16 +22,23 @@ def storage_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.int8) if dtype == np.bool_ else dtype
 
 
-def matmul_problem(cube: Cube, loads: Sequence[Node], results: Sequence[Node]) -> MatmulProblem:
-    """Merges the node's axes into batch, M, N and K, in such a way that no operand is copied.
+def matmul_problem(
+    cubes: Sequence[Cube], loads: Sequence[Node], results: Sequence[Node]
+) -> MatmulProblem:
+    """Merges the nodes' axes into batch, M, N and K, in such a way that no operand is copied.
 
     Args:
+        cubes: The matmuls that the kernel computes, which share their x1.
         loads: A load for each operand of the epilogue.
         results: The nodes whose values the kernel writes.
 
     Raises:
-        Declined: If the axes cannot be merged, or the precision is a `lax.DotAlgorithm`.
+        Declined: If the axes cannot be merged, the precision is a `lax.DotAlgorithm`, or the x2
+            operands differ in layout.
     """
+    cube = cubes[0]
+    if any(other.x2.layout != cube.x2.layout for other in cubes):
+        raise Declined("the weights of both products must have the same layout")
     attributes = cube.node.attributes
     precision = attributes.get("precision", ())
     if not isinstance(precision, tuple):
@@ -40,6 +47,8 @@ def matmul_problem(cube: Cube, loads: Sequence[Node], results: Sequence[Node]) -
     operands = [stored_extents(load.layout) for load in loads]
     transpose_x1 = attributes.get("transpose_x1", False)
     batch, rows, columns = _group_axes(x1, x2, result, operands, transpose_x1)
+
+    x2_columns, x2_width = _x2_columns(cubes, _size(result, columns))
 
     def batch_shape(extents: _Extents) -> Shape:
         return tuple(extents.get(axis, 1) for axis in batch)
@@ -63,9 +72,19 @@ def matmul_problem(cube: Cube, loads: Sequence[Node], results: Sequence[Node]) -
             for extents, load in zip(operands, loads, strict=True)
         ),
         result_dtypes=tuple(storage_dtype(node.dtype) for node in results),
-        x2_columns=(0,),
-        x2_width=_size(result, columns),
+        x2_columns=x2_columns,
+        x2_width=x2_width,
     )
+
+
+def _x2_columns(cubes: Sequence[Cube], n: int) -> tuple[tuple[int, ...], int]:
+    """The first column of each product in its x2, and how many columns an x2 has."""
+    windows = [window for cube in cubes if (window := Window.of(cube.x2))]
+    if len(windows) < 2:
+        return (0,) * len(cubes), n
+    # A window lies along the outermost of the axes that are merged into columns.
+    inner = n // windows[0].extent
+    return tuple(window.start * inner for window in windows), windows[0].width * inner
 
 
 def _group_axes(

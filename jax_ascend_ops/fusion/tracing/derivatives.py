@@ -72,19 +72,20 @@ def _jvp(
     tangents = {
         value: tangent
         for value, tangent in zip(region.inputs, input_tangents, strict=True)
-        if not isinstance(tangent, SymbolicZero)
+        if is_float(value.aval.dtype) and not isinstance(tangent, SymbolicZero)
     }
-    (unfused_product,), product_tangent = _jvp_of_steps(
-        region.product_steps, [region.product], primals, tangents
+    unfused_products, product_tangents = _jvp_of_steps(
+        region.product_steps, region.products, primals, tangents
     )
     # The derivative of an affine epilogue does not depend on the product, which then need not be
-    # stored. `unfused_product` stands in for it, and is removed as dead code.
+    # stored. The unfused product stands in for it, and is removed as dead code.
     is_affine = all(map(_is_affine, region.epilogue_steps))
     forward = region if is_affine else region.with_product_output
     results = dict(zip(forward.outputs, _with_custom_jvp(forward, request, *inputs), strict=True))
-    primals[region.product] = results.get(region.product, unfused_product)
+    for product, unfused in zip(region.products, unfused_products, strict=True):
+        primals[product] = results.get(product, unfused)
     _, nonzero = _jvp_of_steps(
-        region.epilogue_steps, region.outputs, primals, tangents | product_tangent
+        region.epilogue_steps, region.outputs, primals, tangents | product_tangents
     )
     outputs = [results[value] for value in region.outputs]
     return outputs, [

@@ -10,13 +10,14 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 from jax.extend.core import primitives
 
-from jax_ascend_ops.core.types import Extent, Shape
+from jax_ascend_ops.core.types import Shape
 from jax_ascend_ops.fusion import ops
 from jax_ascend_ops.fusion.graph import Graph
 from jax_ascend_ops.fusion.nodes import Layout, Node
-from jax_ascend_ops.fusion.partitioned import PartitionedGraph
+from jax_ascend_ops.fusion.partitioned import FusionTiling, PartitionedGraph
 from jax_ascend_ops.fusion.partitioner import Template
 from jax_ascend_ops.fusion.tracing import rules
+from jax_ascend_ops.fusion.tracing.operands import MatmulOperands, Operand, matmul_operands
 from jax_ascend_ops.fusion.tracing.program import Step, Value, flatten
 
 _Axes: TypeAlias = tuple[str, ...]
@@ -46,54 +47,74 @@ class EpilogueStep:
 
 
 class Region:
-    """One matmul and its epilogue.
+    """One matmul, or the two of a gated layer, and the epilogue.
 
     Args:
         fused: The steps of all regions. This one reads the results of the others from memory.
+        fold_outer_ops: Whether the epilogue computes those of its operands that are made of a row
+            and a column, instead of reading them.
 
     Attributes:
         inputs: The values that it reads, in the order of the graph's Data nodes.
         outputs: The values that it writes, in the order of the graph's Output nodes.
-        product: The matmul's result.
-        product_steps: The user's own steps that compute `product` from `inputs`.
-        epilogue_steps: The user's own steps that compute `outputs` from `product` and `inputs`.
+        products: The result of each matmul.
+        product_steps: Plain steps that compute `products` from `inputs`.
+        epilogue_steps: The user's own steps that compute `outputs` from `products` and `inputs`.
         graph: What the operator runs.
+        has_outer_ops: Whether `fold_outer_ops` made a difference.
+        declined: Why the region is not in a better form, by the name of that form.
     """
 
     has_effects = False
 
     def __init__(
         self,
-        dot: Step,
+        dots: Sequence[Step],
         epilogue: Sequence[EpilogueStep],
         outputs: list[Value],
         fused: set[Step],
         template: Template | None,
+        *,
+        fold_outer_ops: bool = True,
     ) -> None:
-        self._builder = _GraphBuilder(dot, epilogue, fused)
+        operands = matmul_operands(dots)
+        self._builder = _GraphBuilder(dots, operands, epilogue, fused, fold_outer_ops)
         self._template = template
-        self.product, self.outputs = dot.outputs[0], outputs
+        self.products, self.outputs = [dot.outputs[0] for dot in dots], outputs
         self.inputs = list(self._builder.data_nodes)
-        self.product_steps = [*self._builder.folded_transposes, dot]
+        self.product_steps = operands.product_steps
         self.epilogue_steps = [*self._builder.folded_steps, *(each.step for each in epilogue)]
         self.graph = PartitionedGraph.of(self._builder.build(outputs), template)
+        self.has_outer_ops = self._builder.has_outer_ops
+        self.declined: dict[str, str] = {}
 
     @property
     def product_traffic(self) -> int:
         """The bytes that Common moves and UBFuse does not.
 
-        Common writes the product and reads it back. If it is a result, UBFuse writes it too.
+        Common writes each product and reads it back. If it is a result, UBFuse writes it too.
         """
-        transfers = 1 if self.product in self.outputs else 2
-        return transfers * math.prod(self.product.aval.shape) * self.product.aval.dtype.itemsize
+        return sum(map(self._traffic_of, self.products))
+
+    def traffic_saved(self, tiling: FusionTiling) -> int:
+        """The part of `product_traffic` that is avoided when the region runs with this tiling."""
+        if tiling.kernel_tiling is None or tiling.template is not Template.UBFuse:
+            return 0
+        on_chip = self.products[-1:] if tiling.one_product_reason else self.products
+        return sum(map(self._traffic_of, on_chip))
+
+    def _traffic_of(self, product: Value) -> int:
+        transfers = 1 if product in self.outputs else 2
+        return transfers * math.prod(product.aval.shape) * product.aval.dtype.itemsize
 
     @functools.cached_property
     def with_product_output(self) -> "Region":
-        """The same region with the product among its outputs, as a derivative needs it."""
-        if self.product in self.outputs:
+        """The same region with the products among its outputs, as a derivative needs them."""
+        missing = [product for product in self.products if product not in self.outputs]
+        if not missing:
             return self
         region = copy.copy(self)
-        region.outputs = [*self.outputs, self.product]
+        region.outputs = [*self.outputs, *missing]
         region.graph = PartitionedGraph.of(self._builder.build(region.outputs), self._template)
         return region
 
@@ -107,23 +128,30 @@ class _GraphBuilder:
 
     Attributes:
         data_nodes: The Data node of each input, in order.
-        folded_transposes: Transposes of the matmul's operands that have become its flags.
-        folded_steps: Views and casts of epilogue operands that have become part of the graph. It is
-            a dict for its order, and has no values.
+        folded_steps: Views, casts and outer ops that compute epilogue operands, and have become
+            part of the graph. It is a dict for its order, and has no values.
     """
 
-    def __init__(self, dot: Step, epilogue: Sequence[EpilogueStep], fused: set[Step]) -> None:
+    def __init__(
+        self,
+        dots: Sequence[Step],
+        operands: MatmulOperands,
+        epilogue: Sequence[EpilogueStep],
+        fused: set[Step],
+        fold_outer_ops: bool,
+    ) -> None:
         self.data_nodes: dict[Value, Node] = {}
-        self.folded_transposes: list[Step] = []
         self.folded_steps: dict[Step, None] = {}
+        self.has_outer_ops = False
+        self._fold_outer_ops = fold_outer_ops
         self._fused = fused
         self._inside_wrappers = {
             step for each in epilogue if each.step.is_wrapper for step in each.inlined
         }
-        self._on_chip: dict[Value, Node] = {}  # The product, and what is computed from it.
+        self._on_chip: dict[Value, Node] = {}  # The products, and what is computed from them.
         self._computed_operands: dict[tuple[Value, _Axes], Node] = {}
 
-        self._on_chip[dot.outputs[0]] = self._add_matmul(dot)
+        self._add_matmuls(dots, operands)
         for each in epilogue:
             self._add_epilogue_step(each)
 
@@ -139,55 +167,35 @@ class _GraphBuilder:
                 needed.update(node.inputs)
         return Graph(graph.name, graph.axes, (node for node in graph.nodes if node in needed))
 
-    def _add_matmul(self, dot: Step) -> Node:
-        """Creates the graph, over the axes of the matmul, and adds the cube node."""
-        x1_roles, x2_roles = rules.operand_axes(dot)
-        assert x1_roles is not None
-        assert x2_roles is not None
-        batch, contracted = _axis_names("b", x1_roles.batch), _axis_names("k", x1_roles.contracted)
-        rows, columns = _axis_names("m", x1_roles.free), _axis_names("n", x2_roles.free)
+    def _add_matmuls(self, dots: Sequence[Step], operands: MatmulOperands) -> None:
+        """Creates the graph, over the axes of the matmuls, and adds a cube node for each."""
+        self._graph = Graph("region", operands.extents)
+        self._product_layout = self._graph.layout(*operands.result_axes)
+        x1 = self._add_matmul_load(operands.x1)
+        x2s = list(map(self._add_matmul_load, operands.x2s))
+        for i, (dot, x2) in enumerate(zip(dots, x2s, strict=True)):
+            self._on_chip[dot.outputs[0]] = self._graph.matmul(
+                f"matmul{i or ''}",
+                x1,
+                x2,
+                self._product_layout,
+                dtype=dot.outputs[0].aval.dtype,
+                transpose_x1=x1.layout.axis[-1] in operands.result_axes,
+                transpose_x2=bool(operands.columns) and x2.layout.axis[-1] not in operands.columns,
+                precision=dot.params["precision"],
+            )
+        for value in operands.copies_of_x1:
+            self._data_node(value)
 
-        extents: dict[str, Extent] = {}
-        operands = []
-        for value, roles, free in zip(
-            dot.inputs, (x1_roles, x2_roles), (rows, columns), strict=True
-        ):
-            orders = batch + free + contracted, batch + contracted + free
-            axes = orders[roles.contracted_first]
-            extents.update(zip(axes, value.aval.shape, strict=True))
-            operands.append(self._fold_transpose(value, axes, orders))
-
-        result_axes = batch + rows + columns
-        self._graph = Graph("region", {axis: extents[axis] for axis in result_axes + contracted})
-        self._product_layout = self._graph.layout(*result_axes)
-        x1, x2 = (self._add_load(value, self._graph.layout(*axes)) for value, axes in operands)
-        return self._graph.matmul(
-            "matmul",
-            x1,
-            x2,
-            self._product_layout,
-            dtype=dot.outputs[0].aval.dtype,
-            transpose_x1=x1.layout.axis[-1] not in contracted,
-            transpose_x2=bool(columns) and x2.layout.axis[-1] not in columns,
-            precision=dot.params["precision"],
-        )
-
-    def _fold_transpose(
-        self, operand: Value, axes: _Axes, supported_orders: Sequence[_Axes]
-    ) -> tuple[Value, _Axes]:
-        """The array to load for a matmul operand, and its axes.
-
-        If the operand is the transpose of an array that the matmul can read as it is, that array is
-        loaded instead.
-        """
-        step = operand.producer
-        if step is None or step.primitive is not primitives.transpose_p:
-            return operand, axes
-        source_axes = tuple(axes[i] for i in np.argsort(step.params["permutation"]))
-        if source_axes not in supported_orders:
-            return operand, axes
-        self.folded_transposes.append(step)
-        return step.inputs[0], source_axes
+    def _add_matmul_load(self, operand: Operand) -> Node:
+        layout = self._graph.layout(*operand.axes)
+        if operand.corner is None:
+            return self._add_load(operand.array, layout)
+        data = self._data_node(operand.array)
+        data.layout = whole = Layout.dense(operand.axes, operand.array.aval.shape)
+        offset = sum(i * stride for i, stride in zip(operand.corner, whole.strides, strict=True))
+        window = dataclasses.replace(layout, strides=whole.strides)
+        return self._graph.load(self._new_name("load"), data, window, offset=offset)
 
     def _add_epilogue_step(self, each: EpilogueStep) -> None:
         all_axes = _where_not_1(self._product_layout.axis, self._product_layout.repeats)
@@ -260,11 +268,16 @@ class _GraphBuilder:
         return self._computed_operands[result, varying]
 
     def _can_fold(self, step: Step) -> bool:
-        """Whether the step is a view, or a supported cast whose result is not in memory anyway."""
-        if step.primitive is not primitives.convert_element_type_p:
-            return rules.is_view(step)
-        is_stored = step in self._fused or step.outputs[0] in self.data_nodes
-        return not is_stored and rules.elementwise_unsupported_reason(step) is None
+        """Whether the step is a view, or a cast or outer op whose result is not stored anyway."""
+        if rules.is_view(step):
+            return True
+        if step in self._fused or not self.data_nodes.keys().isdisjoint(step.outputs):
+            return False
+        if step.primitive is primitives.convert_element_type_p:
+            return rules.elementwise_unsupported_reason(step) is None
+        is_outer_op = self._fold_outer_ops and rules.is_outer_op(step)
+        self.has_outer_ops |= is_outer_op
+        return is_outer_op
 
     def _data_node(self, value: Value) -> Node:
         if value not in self.data_nodes:
@@ -283,10 +296,6 @@ class _GraphBuilder:
 
     def _new_name(self, stem: str) -> str:
         return f"{stem}_{len(self._graph.nodes)}"
-
-
-def _axis_names(letter: str, count: int) -> _Axes:
-    return (letter,) if count == 1 else tuple(f"{letter}{i}" for i in range(count))
 
 
 def _where_not_1(labels: Iterable[_Label], shape: Shape) -> tuple[_Label, ...]:

@@ -1,16 +1,18 @@
 """Which steps can be fused. Users read the reasons in a plan, after the name of the op."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax.extend.core import primitives
 
-from jax_ascend_ops.core.inputs import is_empty
+from jax_ascend_ops.core.inputs import is_empty, is_static
 from jax_ascend_ops.core.types import Shape
 from jax_ascend_ops.fusion import ops
 from jax_ascend_ops.fusion.tracing.program import Step, Value
 
 MAX_EPILOGUE_STEPS = 64
+_MAX_OUTER_DEPTH = 4
 
 
 class OperandAxes(NamedTuple):
@@ -49,9 +51,15 @@ def matmul_unsupported_reason(dot: Step) -> str | None:
     x1, x2, y = (value.aval for value in (*dot.inputs, *dot.outputs))
     if x1.dtype != x2.dtype:
         return f"both operands must have the same dtype; got {x1.dtype} and {x2.dtype}"
-    for dtype in (x1.dtype, y.dtype):
-        if dtype not in ops.FLOATS:
-            return f"the operands and the result must be float32, bfloat16 or float16; got {dtype}"
+    if x1.dtype not in ops.PRODUCT_DTYPES:
+        wanted = "int8, float8_e4m3fn, float8_e5m2, float32, bfloat16 or float16"
+        return f"the operands must be {wanted}; got {x1.dtype}"
+    if y.dtype not in ops.PRODUCT_DTYPES[x1.dtype]:
+        wanted = ", ".join(map(str, ops.PRODUCT_DTYPES[x1.dtype]))
+        return (
+            f"the product of {x1.dtype} operands must be one of {wanted}; got {y.dtype} "
+            "(preferred_element_type sets it)"
+        )
     if is_empty(*x1.shape, *x2.shape):
         return f"the operands must not be empty; got shapes {x1.shape} and {x2.shape}"
     if None in operand_axes(dot):
@@ -80,6 +88,34 @@ def is_view(step: Step) -> bool:
 
 def _squeezed(shape: Shape) -> Shape:
     return tuple(extent for extent in shape if extent != 1)
+
+
+def is_outer_op(step: Step | None, depth: int = _MAX_OUTER_DEPTH) -> bool:
+    """Whether the step makes a matrix of smaller arrays, as the product of a column and a row does.
+
+    A few further ops on such a matrix count too. An epilogue computes these for itself, tile by
+    tile, so that the matrix is never stored.
+    """
+    if step is None or depth == 0:
+        return False
+    if is_view(step):
+        return is_outer_op(step.inputs[0].producer, depth)
+    # Not every kernel has pow, and the epilogue could do without it.
+    if step.primitive is primitives.pow_p or elementwise_unsupported_reason(step):
+        return False
+    if not is_static(*(shape := step.outputs[0].aval.shape)):
+        return False
+    sizes = [_size_before_views(value) for value in step.inputs]
+    large = [x for x, size in zip(step.inputs, sizes, strict=True) if size == math.prod(shape)]
+    if large:
+        return all(is_outer_op(value.producer, depth - 1) for value in large)
+    return sum(size > 1 for size in sizes) > 1
+
+
+def _size_before_views(value: Value) -> int:
+    while value.producer is not None and is_view(value.producer):
+        value = value.producer.inputs[0]
+    return math.prod(value.aval.shape)
 
 
 def elementwise_unsupported_reason(step: Step) -> str | None:

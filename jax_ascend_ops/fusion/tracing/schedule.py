@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from jax.extend.core import JaxprEqn, jaxprs_in_params, primitives
 
 from jax_ascend_ops.core.explain import equations_of
+from jax_ascend_ops.core.operator import Request
+from jax_ascend_ops.fusion import ops
 from jax_ascend_ops.fusion.operator import MATMUL
 from jax_ascend_ops.fusion.partitioner import Template
-from jax_ascend_ops.fusion.tracing import calls, rewrites, rules
+from jax_ascend_ops.fusion.tracing import calls, gating, named_kernel, rewrites, rules
 from jax_ascend_ops.fusion.tracing.program import (
     AnyJaxpr,
     Program,
@@ -19,6 +21,8 @@ from jax_ascend_ops.fusion.tracing.program import (
     remove_dead_code,
 )
 from jax_ascend_ops.fusion.tracing.region import EpilogueStep, Region
+
+_AUTOMATIC = Request(None)
 
 
 @dataclasses.dataclass
@@ -51,13 +55,29 @@ class Schedule:
                 yield item, self.reasons[item]
 
 
-def make_schedule(jaxpr: AnyJaxpr, template: Template | None) -> Schedule:
-    """Groups the steps of a jaxpr into regions, in one pass over them."""
+def make_schedule(
+    jaxpr: AnyJaxpr,
+    template: Template | None,
+    request: Request = _AUTOMATIC,
+    *,
+    is_optional: bool = False,
+) -> Schedule:
+    """Groups the steps of a jaxpr into regions.
+
+    Args:
+        is_optional: Whether any matmul that a named kernel cannot run is left to XLA, as in the
+            body of a loop. Otherwise only an 8-bit one is.
+    """
     program = rewrites.bring_epilogues_to_matmuls(flatten(jaxpr))
-    scheduler = _Scheduler(program, template)
-    for step in program.steps:
-        scheduler.place(step)
-    return scheduler.finish()
+    refused: dict[Step, str] = {}
+    while True:
+        scheduler = _Scheduler(program, template, request, is_optional, refused)
+        for step in program.steps:
+            scheduler.place(step)
+        if not (newly_refused := scheduler.build_regions()):
+            return scheduler.finish()
+        # The steps of their epilogues may now join other regions.
+        refused |= newly_refused
 
 
 @dataclasses.dataclass(eq=False)
@@ -70,13 +90,13 @@ class _Draft:
     """
 
     stage: int
-    dot: Step
+    dots: list[Step]
     epilogue: list[EpilogueStep] = dataclasses.field(default_factory=list)
     size: int = 0
 
     @property
     def steps(self) -> list[Step]:
-        return [self.dot, *(each.step for each in self.epilogue)]
+        return [*self.dots, *(each.step for each in self.epilogue)]
 
 
 class _Scheduler:
@@ -85,11 +105,24 @@ class _Scheduler:
     Regions run in the order of their matmuls. The *stage* of a step or value is the last region
     that it depends on, or 0 if there is none. A step that is not fused runs right after that
     region. A step can join only that region, and only if it reads one of its values directly.
+    Once all steps are placed, the two regions of each gated layer are joined.
+
+    Args:
+        refused: The matmuls that the named kernel cannot run, with the reasons.
     """
 
-    def __init__(self, program: Program, template: Template | None) -> None:
-        self._program, self._template = program, template
-        self._schedule = Schedule(program)
+    def __init__(
+        self,
+        program: Program,
+        template: Template | None,
+        request: Request,
+        is_optional: bool,
+        refused: dict[Step, str],
+    ) -> None:
+        self._program, self._template, self._request = program, template, request
+        self._is_optional, self._refused = is_optional, refused
+        self._schedule = Schedule(program, has_unreachable_matmul=is_optional and bool(refused))
+        self._regions: dict[_Draft, Region] = {}
         self._drafts: list[_Draft] = []
         self._draft_of: dict[Value, _Draft] = {}
         self._fused: set[Step] = set()
@@ -131,12 +164,24 @@ class _Scheduler:
             stage = self._stage_of_last_effect = max(stage, self._stage_of_last_effect)
         self._stage.update(dict.fromkeys([step, *step.outputs], stage))
 
-    def finish(self) -> Schedule:
-        stages: list[list[Step | Region]] = [[]]
+    def build_regions(self) -> dict[Step, str]:
+        """Completes the regions. Returns the matmuls to leave to XLA after all, with reasons."""
+        refused = {}
         for draft in self._drafts:
             self._unfuse_wasteful_steps(draft)
-            outputs = self._stored_values(draft.steps)
-            stages.append([Region(draft.dot, draft.epilogue, outputs, self._fused, self._template)])
+            region = self._regions[draft] = self._region_of(draft)
+            (dot,) = draft.dots
+            is_optional = self._is_optional or dot.inputs[0].aval.dtype not in ops.FLOATS
+            if is_optional and (reason := named_kernel.unsupported_reason(self._request, region)):
+                refused[dot] = reason
+        return refused
+
+    def finish(self) -> Schedule:
+        for draft in self._drafts:
+            self._join_with_twin(draft)
+        stages: list[list[Step | Region]] = [[] for _ in range(len(self._drafts) + 1)]
+        for draft, region in self._regions.items():
+            stages[draft.stage].append(region)
         for step in self._program.steps:
             if step not in self._fused:
                 stages[self._stage[step]].append(step)
@@ -144,12 +189,53 @@ class _Scheduler:
         self._schedule.items = remove_dead_code(items, self._program.outputs)
         return self._schedule
 
+    def _region_of(self, draft: _Draft) -> Region:
+        outputs = self._stored_values(draft.steps)
+        parts = draft.dots, draft.epilogue, outputs, self._fused, self._template
+        region = Region(*parts)
+        if region.has_outer_ops and named_kernel.partial_support_reason(self._request, region):
+            return Region(*parts, fold_outer_ops=False)
+        return region
+
+    def _join_with_twin(self, second: _Draft) -> None:
+        """Makes one region of two, if this one's epilogue reads a matmul of the same x1."""
+        operands = (value for each in second.epilogue for value in each.step.inputs)
+        sources = [self._draft_of[x] for x in operands if x.producer in self._fused]
+        for first in dict.fromkeys(sources):
+            dots, epilogue = first.dots + second.dots, first.epilogue + second.epilogue
+            if first is second or first not in self._regions or not gating.are_twins(*dots):
+                continue
+            stage = self._common_stage(first, second)
+            if stage is None or not gating.can_share_epilogue(dots, epilogue):
+                continue
+            joined = _Draft(stage, dots, epilogue)
+            region = self._region_of(joined)
+            if not gating.products_meet(region):
+                continue
+            if reason := named_kernel.partial_support_reason(self._request, region):
+                self._regions[second].declined["one kernel for both products"] = reason
+                continue
+            del self._regions[first], self._regions[second]
+            self._regions[joined] = region
+            for step in joined.steps:
+                self._stage.update(dict.fromkeys([step, *step.outputs], stage))
+            return
+
+    def _common_stage(self, first: _Draft, second: _Draft) -> int | None:
+        """The stage of either region at which both can run, or None if something lies between."""
+        inside = {*first.steps, *second.steps}
+        consumers = {c for step in first.steps for y in step.outputs for c in self._consumers[y]}
+        if all(self._stage[step] >= second.stage for step in consumers - inside):
+            return second.stage
+        operands = [x for step in second.steps for x in step.inputs if x.producer not in inside]
+        return first.stage if all(self._stage[x] < first.stage for x in operands) else None
+
     # The next three methods return the reason why they could not place the step, or None.
 
     def _start_region(self, dot: Step) -> str | None:
-        if reason := rules.matmul_unsupported_reason(dot):
+        if reason := rules.matmul_unsupported_reason(dot) or self._refused.get(dot):
             return reason
-        self._drafts.append(_Draft(len(self._drafts) + 1, dot))
+        self._drafts.append(_Draft(len(self._drafts) + 1, [dot]))
         self._mark_fused(dot, self._drafts[-1])
         return None
 
@@ -157,7 +243,12 @@ class _Scheduler:
         if reason := calls.unschedulable_reason(step):
             self._schedule.has_unreachable_matmul = True
             return reason
-        nested = [make_schedule(body, self._template) for body in calls.bodies_of(step)]
+        is_plain_wrapper = step.is_wrapper and step.params.get("policy") is None
+        is_optional = self._is_optional or not is_plain_wrapper
+        nested = [
+            make_schedule(body, self._template, self._request, is_optional=is_optional)
+            for body in calls.bodies_of(step)
+        ]
         self._schedule.nested[step] = nested
         self._schedule.has_unreachable_matmul |= any(x.has_unreachable_matmul for x in nested)
         self._nested_results.update(step.outputs)
@@ -165,7 +256,7 @@ class _Scheduler:
 
     def _extend_region(self, draft: _Draft, step: Step) -> str | None:
         on_chip = {value for value in step.inputs if self._draft_of.get(value) is draft}
-        new, shape = EpilogueStep.of(step), draft.dot.outputs[0].aval.shape
+        new, shape = EpilogueStep.of(step), draft.dots[0].outputs[0].aval.shape
         if reason := rules.epilogue_unsupported_reason(new.inlined, new.results, on_chip, shape):
             return f"in its body, {reason}" if step.is_wrapper else reason
         if any(self._stage[value] >= draft.stage for value in step.inputs if value not in on_chip):
@@ -238,7 +329,7 @@ class _Scheduler:
             if is_final and (widens or operands_are_stored) and not need_buffers(step.outputs):
                 unfuse(each)
         stored = self._stored_values(draft.steps)
-        stores_more = _bytes_per_element(stored) > _bytes_per_element(draft.dot.outputs)
+        stores_more = _bytes_per_element(stored) > _bytes_per_element(draft.dots[0].outputs)
         if stores_more and not need_buffers(stored):
             for each in draft.epilogue[::-1]:
                 unfuse(each)
