@@ -11,13 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import JaxprEqn
 
 from jax_ascend_ops.core import meshes
 from jax_ascend_ops.core.dispatch import compute
+from jax_ascend_ops.core.explain import equations_of
 from jax_ascend_ops.core.operator import Backend, Operator, Request, TuningKey
 from jax_ascend_ops.core.tangents import tangent_of
-from jax_ascend_ops.core.types import Array, ArrayType, Shape
-from jax_ascend_ops.fusion import checks, ops, reference, tasks, xla
+from jax_ascend_ops.core.types import Array, ArrayType, PyTree, Shape
+from jax_ascend_ops.fusion import checks, ops, policies, reference, tasks, xla
 from jax_ascend_ops.fusion.checks import MatmulOptions
 from jax_ascend_ops.fusion.graph import Graph
 from jax_ascend_ops.fusion.kernels import backend
@@ -59,6 +61,19 @@ def _fold_batch(
         node.layout = Layout.dense(node.loops, (extent, *node.layout.repeats))
         if "offset" in node.attributes:
             node.layout = dataclasses.replace(node.layout, strides=source.layout.strides)
+    # In `w @ v` the batch of vectors becomes x1. Its axis then gives the rows of one product, where
+    # it would otherwise count products of one column each.
+    for cube in (node for node in folded.nodes if node.kind == "cube" and len(node.inputs) == 2):
+        matrix, vector = cube.inputs
+        has_columns = not set(vector.layout.axis) <= set(matrix.layout.axis)
+        rows = [name for name in cube.layout.axis if name not in vector.layout.axis]
+        if len(cubes) == len(rows) == 1 and not has_columns and not loads_batch(matrix):
+            cube.inputs = vector, matrix
+            is_rows_last = cube.attributes.pop("transpose_x1", False)
+            cube.attributes.pop("transpose_x2", None)
+            cube.attributes.update({} if is_rows_last else {"transpose_x2": True})
+            if isinstance(precision := cube.attributes.get("precision"), tuple):
+                cube.attributes["precision"] = precision[::-1]
     return compute_folded(inputs, graph=PartitionedGraph.of(folded, graph.forced_template))
 
 
@@ -92,7 +107,8 @@ def matmul(
     )
     inputs = (x1, x2) if bias is None else (x1, x2, bias)
     function = functools.partial(_differentiable_matmul, options, request, graph)
-    return meshes.with_auto_axes(function, result_spec, *inputs)
+    y = meshes.with_auto_axes(function, result_spec, *inputs)
+    return policies.saved_like(_plain_ops(options, inputs), y, until_differentiated=True)
 
 
 def inline_matmul(options: MatmulOptions, x1: Array, x2: Array, bias: Array | None) -> jax.Array:
@@ -153,6 +169,17 @@ def _plain_matmul(
     return jax.nn.relu(y) if options.relu else y
 
 
+def _plain_ops(options: MatmulOptions, inputs: GraphInputs) -> policies.PlainOps:
+    """The `dot_general` that a checkpoint's policy is asked about."""
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
+
+    def equations() -> list[JaxprEqn]:
+        jaxpr = jax.make_jaxpr(functools.partial(_plain_matmul, options))(*types).jaxpr
+        return [each for each in equations_of(jaxpr) if each.primitive is lax.dot_general_p]
+
+    return policies.PlainOps(equations)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _differentiable_matmul(
     options: MatmulOptions, request: Request, graph: PartitionedGraph, *inputs: jax.Array
@@ -168,8 +195,9 @@ def _matmul_jvp(
     graph: PartitionedGraph,
     inputs: GraphInputs,
     tangents: Sequence[jax.Array | SymbolicZero],
-) -> tuple[jax.Array, jax.Array | SymbolicZero]:
+) -> tuple[jax.Array, PyTree]:
     y = _differentiable_matmul(options, request, graph, *inputs)
+    y = policies.saved_like(_plain_ops(options, inputs), y)
     if y.dtype == ops.INT32:
         return y, SymbolicZero(jax.typeof(y).to_tangent_aval())
     # The ReLU's mask is taken from y, so that the product is not computed a second time.

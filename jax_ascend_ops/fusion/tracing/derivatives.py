@@ -6,7 +6,7 @@ XLA recomputes any other intermediate value that the backward pass needs.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -17,8 +17,10 @@ from jax.sharding import PartitionSpec
 
 from jax_ascend_ops.core import meshes
 from jax_ascend_ops.core.casts import is_float
+from jax_ascend_ops.core.explain import equations_of
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.core.types import PyTree
+from jax_ascend_ops.fusion import policies
 from jax_ascend_ops.fusion.operator import compute_graph
 from jax_ascend_ops.fusion.partitioned import GraphInputs
 from jax_ascend_ops.fusion.tracing import rules
@@ -42,8 +44,25 @@ _AFFINE_PRIMITIVES = (
 def run_region(region: Region, request: Request, inputs: GraphInputs) -> Sequence[jax.Array]:
     """The region's outputs."""
     if any(_has_custom_vjp(step.equation) for step in region.epilogue_steps):
-        return _with_custom_vjp(region, request, *inputs)
-    return _with_custom_jvp(region, request, *inputs)
+        outputs = _with_custom_vjp(region, request, *inputs)
+    else:
+        outputs = _with_custom_jvp(region, request, *inputs)
+    # A region whose inputs have no tangents, such as a frozen layer, never reaches the rules below.
+    plain_ops = _plain_ops([*region.product_steps, *region.epilogue_steps])
+    return [policies.saved_like(plain_ops, y, until_differentiated=True) for y in outputs]
+
+
+def _plain_ops(steps: Sequence[Step]) -> policies.PlainOps:
+    """The matmuls and the calls of `checkpoint_name` among the steps, and in their bodies."""
+    outermost = [step.equation for step in steps]
+
+    def equations() -> Iterator[JaxprEqn]:
+        bodies = (body for each in outermost for body in jaxprs_in_params(each.params))
+        for each in (*outermost, *(each for body in bodies for each in equations_of(body))):
+            if each.primitive in (primitives.dot_general_p, primitives.name_p):
+                yield each
+
+    return policies.PlainOps(equations)
 
 
 def _compute_region(region: Region, request: Request, *inputs: jax.Array) -> list[jax.Array]:
@@ -82,12 +101,21 @@ def _jvp(
     is_affine = all(map(_is_affine, region.epilogue_steps))
     forward = region if is_affine else region.with_product_output
     results = dict(zip(forward.outputs, _with_custom_jvp(forward, request, *inputs), strict=True))
+    dots = _plain_ops(region.product_steps)
     for product, unfused in zip(region.products, unfused_products, strict=True):
-        primals[product] = results.get(product, unfused)
-    _, nonzero = _jvp_of_steps(
+        primals[product] = unfused if is_affine else policies.saved_like(dots, results[product])
+    recomputed, nonzero = _jvp_of_steps(
         region.epilogue_steps, region.outputs, primals, tangents | product_tangents
     )
-    outputs = [results[value] for value in region.outputs]
+    # Under a checkpoint that saves products, the backward pass must not run the kernel again for
+    # its outputs. They are recomputed from the products, or saved if there are none.
+    plain_ops = _plain_ops([*region.product_steps, *region.epilogue_steps])
+    outputs = [
+        policies.saved_like(plain_ops, results[value])
+        if is_affine
+        else policies.recomputed_as(plain_ops, results[value], substitute)
+        for value, substitute in zip(region.outputs, recomputed, strict=True)
+    ]
     return outputs, [
         nonzero[value] if value in nonzero else SymbolicZero(jax.typeof(y).to_tangent_aval())
         for value, y in zip(region.outputs, outputs, strict=True)
