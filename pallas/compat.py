@@ -25,6 +25,7 @@ mgpu: Any = _LazyModule("jax.experimental.mosaic.gpu")
 ir: Any = _LazyModule("jaxlib.mlir.ir")
 arith: Any = _LazyModule("jaxlib.mlir.dialects.arith")
 llvm: Any = _LazyModule("jaxlib.mlir.dialects.llvm")
+memref: Any = _LazyModule("jaxlib.mlir.dialects.memref")
 
 
 def gpu_unsupported_reason() -> str | None:

@@ -2,11 +2,19 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ascend_ops.pallas.backends.gpu.tiling import (
+    GPU_LINE_BYTES,
+    GPU_SWIZZLE_ROWS,
+    GPU_VECTOR_BYTES,
+    has_aligned_rows,
+    is_whole_tiles,
+)
 from jax_ascend_ops.pallas.backends.tpu.tiling import TPU_LANES
 from jax_ascend_ops.pallas.tiling import Declined, Tiling, ceil_div, require_elements, round_up
 
@@ -14,7 +22,10 @@ from jax_ascend_ops.pallas.tiling import Declined, Tiling, ceil_div, require_ele
 # shared memory holds 64 elements of 16 bits.
 GPU_CHUNK = 64
 _GPU_SHARED_BYTES = 226 * 1024  # A block may use 227 KB. The rest is left for the barriers.
-_GPU_VECTOR_BYTES = 2048  # The most that a row or column operand takes, for all warpgroups.
+_GPU_OPERAND_BYTES = 2048  # The most that a row or column operand takes, for all warpgroups.
+_GPU_RAGGED_BYTES = 2048  # The barriers of ragged loads, which are two more aligned buffers.
+_GPU_SUM_COLUMNS = 256  # Over all products. Their sums then take 128 of a thread's registers.
+_GPU_DTYPES = (jnp.bfloat16, jnp.float16, jnp.int8, jnp.float8_e4m3fn, jnp.float8_e5m2)
 _TPU_VMEM_BYTES = 48 * 2**20
 
 GPU_SWEEP = ({"tile_n": 128}, {"tile_n": 256}, {"tile_n": 128, "stages": 4}, {"band": 8})
@@ -80,6 +91,85 @@ def is_matrix(operand: jax.Array | jax.ShapeDtypeStruct) -> bool:
     return bool(operand.shape[-2] > 1 and operand.shape[-1] > 1)
 
 
+class GpuFactor(NamedTuple):
+    """How x1, or the x2 of one product, lies in memory.
+
+    Attributes:
+        axis: The name of its axis other than K.
+        is_k_major: Whether K is its last axis.
+        start, extent: The part of that other axis that the product takes.
+    """
+
+    name: str
+    axis: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    is_k_major: bool
+    start: int
+    extent: int
+
+    @property
+    def must_transpose(self) -> bool:
+        return self.dtype.itemsize == 1 and not self.is_k_major
+
+    @property
+    def reason_to_copy(self) -> str | None:
+        """Why the kernel cannot read it where it lies, or None."""
+        if self.must_transpose:
+            return (
+                f"XLA must transpose {self.name}, since Hopper multiplies 8-bit matrices only if "
+                f"K is their last axis; store it as [{self.axis}, K] instead of [K, {self.axis}]"
+            )
+        if not has_aligned_rows(self.shape[-1], self.dtype):
+            axis = "K" if self.is_k_major else self.axis
+            is_packed = not self.is_k_major and self.extent < self.shape[-1]
+            extent = f"{'its width' if is_packed else axis} = {self.shape[-1]}"
+            return _must_pad(self.name, extent, self.dtype)
+        if not self.is_k_major and not has_aligned_rows(self.start, self.dtype):
+            return (
+                f"XLA must copy the columns of {self.name} from {self.start} on, since the kernel "
+                f"can start only at a multiple of {GPU_VECTOR_BYTES // self.dtype.itemsize}"
+            )
+        return None
+
+    def as_read(self) -> "GpuFactor":
+        """The factor that the kernel reads: itself, or a copy of its part padded to whole tiles."""
+        if self.reason_to_copy is None:
+            return self
+        is_k_major = self.is_k_major or self.must_transpose
+        k = self.shape[-1 if self.is_k_major else -2]
+        rows, columns = (self.extent, k) if is_k_major else (k, self.extent)
+        line = GPU_LINE_BYTES // self.dtype.itemsize
+        shape = (*self.shape[:-2], round_up(rows, GPU_SWIZZLE_ROWS), round_up(columns, line))
+        return self._replace(shape=shape, is_k_major=is_k_major, start=0)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether a window of it may start or end inside a swizzled tile."""
+        line = GPU_LINE_BYTES // self.dtype.itemsize
+        starts_inside = self.start % (GPU_SWIZZLE_ROWS if self.is_k_major else line) != 0
+        return starts_inside or not is_whole_tiles(self.shape, self.dtype, line)
+
+
+def gpu_factors(problem: MatmulProblem) -> list[GpuFactor]:
+    """x1, and then the x2 of each product."""
+    dtype, x2_shape = problem.dtype, problem.x2_shape
+    return [
+        GpuFactor("x1", "M", problem.x1_shape, dtype, not problem.transpose_x1, 0, problem.m),
+        *(
+            GpuFactor("x2", "N", x2_shape, dtype, problem.transpose_x2, start, problem.n)
+            for start in problem.x2_columns
+        ),
+    ]
+
+
+def _must_pad(name: str, extent: str, dtype: np.dtype) -> str:
+    return (
+        f"XLA must pad {name}, since the kernel reads only rows that are multiples of 16 bytes, "
+        f"and {extent} is not a multiple of {GPU_VECTOR_BYTES // dtype.itemsize}"
+    )
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class GpuMatmulTiling(Tiling):
     """The tiling of a persistent kernel, in which each block computes many tiles of the result.
@@ -87,12 +177,13 @@ class GpuMatmulTiling(Tiling):
     Attributes:
         tile: The rows and columns of a tile, and the extent along K of one pipeline stage. There is
             one consumer warpgroup for every 64 rows.
-        stages: How many pairs of x1 and x2 tiles shared memory holds.
+        stages: How many sets of x1 and x2 tiles shared memory holds.
         store_slots: How many chunks of each result a warpgroup may be storing at once.
         band: The order of tiles goes down this many rows of tiles before it moves right, so that
             blocks that run together share their operands in the L2 cache.
         blocks: How many blocks are launched.
-        padded: The extents (m, n, k) after padding.
+        ragged: Whether a matrix that the kernel reads is not made of whole swizzled tiles.
+        slower: Why XLA is likely to be faster, or None. A copy alone need not make it so.
     """
 
     tile: tuple[int, int, int]
@@ -100,7 +191,12 @@ class GpuMatmulTiling(Tiling):
     store_slots: int
     band: int
     blocks: int
-    padded: tuple[int, int, int]
+    ragged: bool
+    slower: str | None = None
+
+    @property
+    def reason_to_avoid(self) -> str | None:
+        return self.slower and _joined([self.copies, self.slower])
 
 
 def gpu_matmul(
@@ -112,54 +208,101 @@ def gpu_matmul(
     band: int = 16,
     blocks: int | None = None,
 ) -> GpuMatmulTiling:
-    """Picks the widest tile that leaves room for three stages and keeps the GPU busy."""
-    _require_extents(problem)
-    if problem.dtype not in (jnp.bfloat16, jnp.float16):
-        raise Declined(f"the matmul's operands must be bfloat16 or float16; got {problem.dtype}")
-    # TMA clips a tile at the edge of an array, but only in whole units of 8 lines of 64 elements.
-    row_multiple = GPU_CHUNK if problem.transpose_x1 else 8
-    unpadded = (problem.m, problem.n, problem.k)
-    m = max(round_up(problem.m, row_multiple), GPU_CHUNK)
-    n, k = round_up(problem.n, GPU_CHUNK), round_up(problem.k, GPU_CHUNK)
-    copies = None
-    if (m, n, k) != unpadded:
-        copies = (
-            "XLA must pad the operands unless N and K are multiples of 64 and M is a multiple of "
-            f"{row_multiple} and at least 64; got (M, N, K) = {unpadded}"
-        )
-    tile_m = 2 * GPU_CHUNK if m >= 2 * GPU_CHUNK else GPU_CHUNK
-    row_tiles = math.prod(problem.batch) * ceil_div(m, tile_m)
+    """Picks the widest tile that leaves room for three stages and keeps the GPU busy.
 
-    for width in (tile_n,) if tile_n else (256, 128, 64):
+    `tile_n` is narrowed where the result or the registers cannot hold a tile so wide.
+    """
+    _require_extents(problem)
+    if problem.dtype not in _GPU_DTYPES:
+        raise Declined(
+            f"the matmul's operands must be int8, FP8, bfloat16 or float16; got {problem.dtype}"
+        )
+    m, n, products = problem.m, problem.n, len(problem.x2_columns)
+    if products > 2:
+        raise Declined(f"the kernel holds at most two products at once; got {products}")
+    tile_m = 2 * GPU_CHUNK if m >= 2 * GPU_CHUNK else GPU_CHUNK
+    tile_k = GPU_LINE_BYTES // problem.dtype.itemsize
+    row_tiles = math.prod(problem.batch) * ceil_div(m, tile_m)
+    # A result of one chunk must have tiles of one chunk. Mosaic drops its axis of chunks along with
+    # the index, so TMA would store a second chunk over the first instead of clipping it.
+    widest = GPU_CHUNK if n <= GPU_CHUNK else _GPU_SUM_COLUMNS // products
+    ragged = _has_ragged_loads(problem)
+
+    for width in (min(tile_n, widest),) if tile_n else (256, 128, 64):
         tiles = row_tiles * ceil_div(n, width)
-        is_too_wide = width > n or 4 * tiles < 3 * multiprocessors
+        is_too_wide = width > min(round_up(n, GPU_CHUNK), widest) or 4 * tiles < 3 * multiprocessors
         if not tile_n and width > GPU_CHUNK and is_too_wide:
             continue
-        stage_bytes = 2 * GPU_CHUNK * (tile_m + width)
+        stage_bytes = GPU_LINE_BYTES * (tile_m + products * width)
         slot_bytes = tile_m * GPU_CHUNK * sum(dtype.itemsize for dtype in problem.result_dtypes)
-        free_bytes = _GPU_SHARED_BYTES - slot_bytes
+        free_bytes = _GPU_SHARED_BYTES - slot_bytes - ragged * _GPU_RAGGED_BYTES
         free_bytes -= sum(_gpu_operand_bytes(x, tile_m, width) for x in problem.epilogue_operands)
-        stage_count = stages or min(free_bytes // stage_bytes, 4 if width == 256 else 6)
+        stage_count = stages or min(free_bytes // stage_bytes, 4 if products * width == 256 else 6)
         fewest_stages = 2 if stages or width == GPU_CHUNK else 3
         if stage_count >= fewest_stages and stage_count * stage_bytes <= free_bytes:
-            require_elements(tiles * (k // GPU_CHUNK), "pipeline steps")
+            require_elements(tiles * ceil_div(problem.k, tile_k), "pipeline steps")
+            copies, slower = _gpu_drawbacks(problem)
             return GpuMatmulTiling(
-                tile=(tile_m, width, GPU_CHUNK),
+                tile=(tile_m, width, tile_k),
                 stages=stage_count,
                 store_slots=2 if stage_count * stage_bytes + slot_bytes <= free_bytes else 1,
                 band=min(band, ceil_div(m, tile_m)),
                 blocks=min(tiles, blocks or multiprocessors),
-                padded=(m, n, k),
+                ragged=ragged,
                 copies=copies,
+                slower=slower,
             )
     raise Declined(_does_not_fit(problem, "shared memory"))
+
+
+def _has_ragged_loads(problem: MatmulProblem) -> bool:
+    """An operand whose rows are not aligned is padded to whole tiles, and so does not count."""
+    return any(factor.as_read().is_ragged for factor in gpu_factors(problem)) or any(
+        has_aligned_rows(problem.n, x.dtype) and not is_whole_tiles(x.shape, x.dtype, GPU_CHUNK)
+        for x in filter(is_matrix, problem.epilogue_operands)
+    )
+
+
+def _gpu_drawbacks(problem: MatmulProblem) -> tuple[str | None, str | None]:
+    """The tiling's `copies` and `slower`.
+
+    cuBLAS can multiply without padding, so a padded copy always counts against the kernel. It
+    needs 8-bit operands transposed just as the kernel does, so such a copy counts only if it moves
+    more bytes than the products would, if they were written out and read back.
+    """
+    factors = gpu_factors(problem)
+    transposed = [factor for factor in factors if factor.must_transpose]
+    paddings = [x.reason_to_copy for x in factors if not x.must_transpose] + [
+        _must_pad(f"the epilogue's {x.dtype} matrix", f"N = {problem.n}", x.dtype)
+        for x in problem.epilogue_operands
+        if is_matrix(x) and not has_aligned_rows(problem.n, x.dtype)
+    ]
+    moved = sum(2 * math.prod(x.shape[:-2]) * x.extent * problem.k for x in transposed)
+    # cuBLAS writes the sums of int8 as int32, and can round those of FP8 to 16 bits.
+    sums = len(problem.x2_columns) * math.prod(problem.batch) * problem.m * problem.n
+    saved = 2 * sums * (4 if problem.dtype == np.int8 else 2)
+    slower = None
+    if problem.m < GPU_CHUNK:
+        slower = (
+            f"x1 has only M = {problem.m} rows, and the kernel computes {GPU_CHUNK} at a time, so "
+            "the vendor's matmul is the better choice"
+        )
+    elif any(paddings):
+        slower = "the vendor's matmul can do without that copy"
+    elif moved > saved:
+        slower = f"transposing moves {moved:,} bytes, and fusing saves only {saved:,}"
+    return _joined([*(x.reason_to_copy for x in transposed), *paddings]), slower
+
+
+def _joined(reasons: list[str | None]) -> str | None:
+    return "; ".join(dict.fromkeys(filter(None, reasons))) or None
 
 
 def _gpu_operand_bytes(operand: jax.ShapeDtypeStruct, tile_m: int, tile_n: int) -> int:
     """The shared memory that an epilogue operand takes. A scalar is read from global memory."""
     if is_matrix(operand):
         return int(tile_m * tile_n * operand.dtype.itemsize)
-    return 0 if operand.shape[-2:] == (1, 1) else _GPU_VECTOR_BYTES
+    return 0 if operand.shape[-2:] == (1, 1) else _GPU_OPERAND_BYTES
 
 
 def _does_not_fit(problem: MatmulProblem, memory: str) -> str:
@@ -191,6 +334,12 @@ def tpu_matmul(
 ) -> TpuMatmulTiling:
     """Picks tiles no larger than `tile`. At 1024 x 1024 a v5e is no longer limited by memory."""
     _require_extents(problem)
+    if len(problem.x2_columns) > 1:
+        raise Declined("the TPU kernel computes one product at a time, and a gated layer has two")
+    if problem.x2_width != problem.n:
+        raise Declined("the TPU kernel reads all the columns of x2; got a part of a packed weight")
+    if problem.dtype.itemsize == 1:
+        raise Declined(f"the TPU kernel does not multiply 8-bit operands; got {problem.dtype}")
     operands = problem.epilogue_operands
     if np.dtype(np.float16) in (
         problem.dtype,

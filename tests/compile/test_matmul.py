@@ -1,5 +1,6 @@
 """Compiles the matmul kernels with the real compilers. Nothing here is run."""
 
+import dataclasses
 import functools
 import re
 
@@ -8,7 +9,10 @@ import jax.numpy as jnp
 import pytest
 
 import jax_ascend_ops as jao
+from jax_ascend_ops.core.casts import cast_tile
+from jax_ascend_ops.fusion.kernels import functions
 from tests.fusion import oracle
+from tests.fusion.gpu_forms import E4M3, E5M2, INT8, Form
 from tests.sampling import sample_product
 from tests.support import spec
 
@@ -30,7 +34,7 @@ def compile_fused(target):
     return compile_fused
 
 
-def assert_efficient(target, program):
+def assert_efficient(target, program, *, wgmmas_in_flight=1, stores_by_tma=True):
     """No large temporaries. On a GPU also no spills, pipelined wgmma, and stores only by TMA."""
     assert program.temporary_bytes < 2**20
     if target.is_gpu:
@@ -38,10 +42,12 @@ def assert_efficient(target, program):
         # These are ptxas's warnings when it serialises wgmma, and when it drops setmaxnreg.
         assert "Performance Loss" not in program.assembler_report
         assert "ignored" not in program.assembler_report
-        for instruction in ("wgmma.mma_async", "wgmma.wait_group.sync.aligned 1", "setmaxnreg.inc"):
+        waits = re.findall(r"wgmma\.wait_group\.sync\.aligned (\d+)", program.ptx[0])
+        assert max(map(int, waits)) == wgmmas_in_flight
+        for instruction in ("wgmma.mma_async", "setmaxnreg.inc"):
             assert instruction in program.ptx[0]
         assert "cp.async.bulk.tensor" in program.ptx[0]
-        assert not re.search(r"\bst\.global", program.ptx[0])
+        assert bool(re.search(r"\bst\.global", program.ptx[0])) != stores_by_tma
 
 
 # The size M = N, the size K, and a function of the product y, a matrix c and a bias.
@@ -63,6 +69,38 @@ def test_usual_epilogues(target, compile_fused, n, k, epilogue):
     )
     assert_efficient(target, program)
     assert not target.is_gpu or "m64n256k16.f32.bf16" in program.ptx[0]
+
+
+def scaled_activation(sums, column, row, *matrix):
+    """Row and column scales, a bias if there is one, and SiLU, which gates a second product."""
+    y, *gated = (cast_tile(x, jnp.float32) * column * cast_tile(row, jnp.float32) for x in sums)
+    y = sum((cast_tile(x, jnp.float32) for x in matrix), y)
+    return [functools.reduce(jnp.multiply, gated, y * functions.logistic(y)).astype(BF16)]
+
+
+# For each form, its instruction and how many of them stay in flight while the next stage arrives.
+# None does for FP8, since each stage's sums are promoted to float32.
+HOPPER_FORMS = {
+    Form(4096, 11008, 4096, layout="kn", columns=(0, 11008)): ("n128k16.f32.bf16", 2),
+    Form(4096, 4096, 4096, INT8): ("n256k32.s32.s8.s8", 1),
+    Form(4096, 4096, 4096, INT8, columns=(0, 0)): ("n128k32.s32.s8.s8", 2),
+    Form(4096, 4096, 4096, E5M2): ("n128k32.f32.e5m2.e5m2", 0),
+    Form(4096, 4096, 4096, E4M3, columns=(0, 4096)): ("n128k32.f32.e4m3.e4m3", 0),
+    Form(4099, 50257, 776): ("n256k16.f32.bf16", 1),
+    Form(4099, 3000, 776, layout="kn", columns=(0, 3000), matrix=BF16): ("n128k16.f32.bf16", 2),
+}
+
+
+@sample_product(3, form=list(HOPPER_FORMS))
+def test_gated_8_bit_and_odd_forms_on_hopper(target, form):
+    if target.name != "h100":
+        pytest.skip("the kernel is for Hopper")
+    instruction, in_flight = HOPPER_FORMS[form]
+    form = dataclasses.replace(form, results=(BF16,))
+    program = target.compile(form.kernel(scaled_activation, interpret=False), *form.specs)
+    assert_efficient(target, program, wgmmas_in_flight=in_flight, stores_by_tma=form.n % 8 == 0)
+    assert program.temporary_bytes == 0
+    assert instruction in program.ptx[0]
 
 
 def test_batch_transposes_tails_and_every_kind_of_operand(target, compile_fused):

@@ -8,7 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS, GpuTileTiling
+from jax_ascend_ops.pallas.backends.gpu.tiling import (
+    GPU_SWIZZLE_ROWS,
+    GPU_THREADS,
+    GpuTileTiling,
+    line_elements,
+)
 from jax_ascend_ops.pallas.compat import pl, plgpu, tiled_layout
 
 
@@ -42,9 +47,13 @@ def for_row_tiles(tiling: GpuTileTiling, number: jax.Array, body: Callable[[Any]
 
 def swizzled(shape: tuple[int, ...], dtype: np.dtype, columns: int) -> Any:
     """Shared memory for TMA and wgmma, which is used `columns` at a time."""
-    line = min(128, columns * dtype.itemsize)
-    tiles = plgpu.TilingTransform((8, line // dtype.itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiles, plgpu.SwizzleTransform(line)))
+    return plgpu.SMEM(shape, dtype, transforms=swizzle_transforms(dtype, columns))
+
+
+def swizzle_transforms(dtype: np.dtype, columns: int) -> tuple[Any, Any]:
+    line = line_elements(dtype, columns)
+    tiles = plgpu.TilingTransform((GPU_SWIZZLE_ROWS, line))
+    return tiles, plgpu.SwizzleTransform(line * dtype.itemsize)
 
 
 def row_layout(columns: int, vector: int) -> Any:

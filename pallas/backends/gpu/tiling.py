@@ -3,11 +3,30 @@
 import dataclasses
 import math
 
+import numpy as np
+
 from jax_ascend_ops.pallas.broadcasting import Shape
 from jax_ascend_ops.pallas.tiling import Tiling, power_of_two_within
 
 GPU_THREADS = 128
 GPU_VECTOR_BYTES = 16
+# TMA and wgmma keep a matrix in shared memory as swizzled tiles of 8 lines of up to 128 bytes.
+GPU_SWIZZLE_ROWS, GPU_LINE_BYTES = 8, 128
+
+
+def line_elements(dtype: np.dtype, columns: int) -> int:
+    """The length of a swizzled line, in a buffer that is used `columns` at a time."""
+    return min(GPU_LINE_BYTES // dtype.itemsize, columns)
+
+
+def is_whole_tiles(shape: Shape, dtype: np.dtype, columns: int) -> bool:
+    """Whether the matrices of an array divide into the swizzled tiles of such a buffer."""
+    return shape[-2] % GPU_SWIZZLE_ROWS == 0 and shape[-1] % line_elements(dtype, columns) == 0
+
+
+def has_aligned_rows(columns: int, dtype: np.dtype) -> bool:
+    """Whether rows of this length all start at multiples of 16 bytes, as TMA requires."""
+    return columns * dtype.itemsize % GPU_VECTOR_BYTES == 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

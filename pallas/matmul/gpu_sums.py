@@ -1,0 +1,92 @@
+"""The loop along K of the Hopper matmul: a consumer's sums for 64 rows of one tile."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_ascend_ops.pallas.compat import pl, plgpu
+from jax_ascend_ops.pallas.matmul.tiling import GPU_CHUNK, MatmulProblem
+
+# The columns of one partial sum of FP8 products. It takes 64 registers beside the totals' 128.
+_PARTIAL_COLUMNS = 128
+
+
+class Ring(NamedTuple):
+    """A consumer's view of the ring buffer, for one tile.
+
+    Attributes:
+        steps: How many stages cover K.
+        is_x2_k_major: Whether a tile of x2 is [columns, k], and not [k, columns].
+        acquire: Waits for a step's stage. Returns its x1 [64, k], and its tile of each x2.
+        release: Hands a step's stage back to the producer.
+    """
+
+    steps: int
+    is_x2_k_major: bool
+    acquire: Callable[[jax.Array], tuple[Any, list[Any]]]
+    release: Callable[[jax.Array | int], None]
+
+
+def sum_tile(problem: MatmulProblem, columns: int, ring: Ring) -> list[list[jax.Array]]:
+    """For each product its chunks of 64 x 64, in the problem's `accumulator_dtype`."""
+    is_fp8 = problem.dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2)
+    sums = (_promoted_sums if is_fp8 else _sums)(problem, columns, ring)
+    chunks = [x[:, at : at + GPU_CHUNK] for x in sums for at in range(0, x.shape[1], GPU_CHUNK)]
+    count = columns // GPU_CHUNK
+    return [chunks[first : first + count] for first in range(0, len(chunks), count)]
+
+
+def _sums(problem: MatmulProblem, columns: int, ring: Ring) -> Sequence[jax.Array]:
+    """The tensor cores keep each sum themselves, and one step's products are always in flight."""
+
+    def accumulate(*sum_refs: jax.Ref) -> list[jax.Array]:
+        @pl.loop(np.int32(0), np.int32(ring.steps))
+        def _(step: jax.Array) -> None:
+            x1, x2s = ring.acquire(step)
+            for sum_ref, x2 in zip(sum_refs, x2s, strict=True):
+                plgpu.wgmma(sum_ref, x1, x2.T if ring.is_x2_k_major else x2)
+            plgpu.wgmma_wait(len(sum_refs))  # Waits for the previous step only.
+            pl.when(step > 0)(lambda: ring.release(step - 1))
+
+        sums = [sum_ref[...] for sum_ref in sum_refs]
+        ring.release(ring.steps - 1)
+        return sums
+
+    accumulator = plgpu.ACC((GPU_CHUNK, columns), problem.accumulator_dtype)
+    sums: Sequence[jax.Array] = pl.run_scoped(accumulate, *[accumulator] * len(problem.x2_columns))
+    return sums
+
+
+def _promoted_sums(problem: MatmulProblem, columns: int, ring: Ring) -> Sequence[jax.Array]:
+    """The sums of FP8 products, from left to right in parts of up to 128 columns.
+
+    Hopper's tensor cores keep only about 14 bits of such a sum. So they add up only the 128 terms
+    of one stage, which are then added to a total in float32. The other consumer multiplies meanwhile.
+    """
+    shape = (GPU_CHUNK, min(columns, _PARTIAL_COLUMNS))
+    spans = [pl.ds(start, shape[1]) for start in range(0, columns, shape[1])]
+
+    def partial_sum(x1: Any, x2: Any) -> Any:
+        def multiply(sum_ref: jax.Ref) -> jax.Array:
+            plgpu.wgmma(sum_ref, x1, x2.T)
+            return sum_ref[...]
+
+        return pl.run_scoped(multiply, plgpu.ACC(shape, jnp.float32))
+
+    def add_stage(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+        x1, x2s = ring.acquire(step)
+        parts = [x2.at[span] for x2 in x2s for span in spans]
+        totals = [total + partial_sum(x1, x2) for total, x2 in zip(totals, parts, strict=True)]
+        ring.release(step)
+        return totals
+
+    zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA)
+    initial = [zeros] * (len(problem.x2_columns) * len(spans))
+    totals: Sequence[jax.Array] = lax.fori_loop(
+        np.int32(0), np.int32(ring.steps), add_stage, initial
+    )
+    return totals
