@@ -19,6 +19,7 @@ from jax_ascend_ops.fusion.partitioner import Template, TemplateName
 from jax_ascend_ops.fusion.plan import Plan, make_plan
 from jax_ascend_ops.fusion.state.arguments import StaticArguments, needs_conversion, split
 from jax_ascend_ops.fusion.state.changes import call_on_copies
+from jax_ascend_ops.fusion.tracing import interpreters
 from jax_ascend_ops.fusion.tracing.run import run_schedule
 from jax_ascend_ops.fusion.tracing.schedule import Schedule, make_schedule
 
@@ -40,20 +41,24 @@ def matmul(
 ) -> jax.Array:
     """Computes `y = x1 @ x2 + bias`, as CANN's MatMul, MatMulBias and their Batch forms do.
 
-    The products and the bias are summed in float32, and the sum is rounded once. Precision follows
-    `jax.default_matmul_precision`. The function is differentiable in forward and reverse mode.
+    Float products and the bias are summed in float32, and the sum is rounded once. Precision
+    follows `jax.default_matmul_precision`; Hopper's FP8 tensor cores sum each 128 terms in fewer
+    bits. int8 products are summed in int32, exactly for K below 2**17, and beyond that modulo
+    2**32. An int32 bias is added to those sums likewise, and a float bias in float32. The function
+    is differentiable in its float arguments, in forward and reverse mode.
 
     Args:
-        x1: [..., M, K], in float32, bfloat16 or float16.
+        x1: [..., M, K], in float32, bfloat16, float16, int8, float8_e4m3fn or float8_e5m2.
         x2: [..., K, N], in the dtype of `x1`. The batch axes of the two broadcast as in NumPy.
-        bias: [N] or [1, N], in any of the three dtypes, or None.
+        bias: [N] or [1, N], in float32, bfloat16 or float16, or None. With int8 also in int32.
         transpose_x1: Whether `x1` is given as [..., K, M].
         transpose_x2: Whether `x2` is given as [..., N, K].
         relu: Whether to return `max(y, 0)`.
         implementation: None to choose automatically, or "reference", "xla", "pallas_gpu", ...
 
     Returns:
-        [..., M, N], in the dtype of `bias` if there is one, and otherwise in that of `x1`.
+        [..., M, N], in the dtype of `bias` if there is one. Otherwise it is int32 for int8, float32
+        for FP8, and in the dtype of `x1` for other floats.
 
     Raises:
         TypeError: If a dtype is not supported, or those of `x1` and `x2` differ.
@@ -187,8 +192,10 @@ class Fused:
         with _inline_nested_calls(inline):
             jaxpr, results = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
         schedule = make_schedule(jaxpr, self._template, self._request)
+        if self._request.interpreted:
+            interpreters.unschedule_calls(schedule)
         if inline and schedule.has_unreachable_matmul:
-            # A matmul in a loop, say, is out of this call's reach. It may have come from a nested
-            # `fuse`, so trace again and let nested calls do their own fusion.
+            # A matmul in a `shard_map`, say, is out of this call's reach. It may have come from a
+            # nested `fuse`, so trace again and let nested calls do their own fusion.
             return self._trace(static, arrays, inline=False)
         return _Traced(jaxpr, schedule, jax.tree.structure(results))

@@ -18,6 +18,22 @@ _FILLS = {
     "store": "#f1f1f1",
     None: "#d5f0d0",
 }
+_LEGEND = {
+    "cube": "cube: a matmul, after Ascend's matrix unit",
+    "elementwise": "vector: an elementwise op, after its vector unit",
+    "load": "a load or store",
+    None: "an array in memory or a constant; a Workspace holds the product",
+}
+
+
+def legend() -> str:
+    """HTML that says what the colour of a box means."""
+    entries = (
+        f'<span style="background: {_FILLS[kind]}; color: black; padding: 2px 6px">'
+        f"{html.escape(text)}</span>"
+        for kind, text in _LEGEND.items()
+    )
+    return f"<p>{' '.join(entries)}</p>"
 
 
 def svg(title: str, nodes: Sequence[Node]) -> str:
@@ -76,8 +92,9 @@ def _box(node: Node, x: int, y: int) -> str:
     detail = str(node.attributes["value"]) if node.op == "Scalar" else node.name
     detail = detail if len(detail) <= 23 else f"{detail[:22]}…"
     middle = x + _BOX_WIDTH / 2
+    tooltip = f"{node!r}\n{_LEGEND['cube']}" if node.kind == "cube" else repr(node)
     return (
-        f"<g><title>{html.escape(repr(node))}</title>"
+        f"<g><title>{html.escape(tooltip)}</title>"
         f'<rect x="{x}" y="{y}" width="{_BOX_WIDTH}" height="{_BOX_HEIGHT}" rx="5" '
         f'fill="{_FILLS[node.kind]}" stroke="#555"/>'
         f'<text x="{middle}" y="{y + 14}" font-weight="bold">{html.escape(node.op)}</text>'

@@ -1,5 +1,7 @@
 """`Fused.plan`: what it prints, and that it agrees with what is lowered."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -13,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("no_races")
 
 
 def test_the_shared_input_case_has_the_tasks_of_canns_test():
-    (region,) = jao.fuse(shared_input).plan(A, B).regions
+    (region,) = jao.fuse(shared_input).plan(A, B, device="v5e").regions
     assert [(task.template, len(task.graphs)) for task in region.tasks] == [
         ("UBFuse", 2),
         ("Common", 2),
@@ -103,7 +105,16 @@ def test_a_fused_layer_in_a_loop_keeps_its_kernel():
     assert [call.implementation for call in jao.explain(network, *operands, device="v5e")] == [
         "pallas_tpu"
     ]
-    assert "has its own plan" in str(network.plan(*operands))
+    assert "\n  inside: a scan of 3 steps\n" in str(network.plan(*operands, device="v5e"))
+
+
+def test_a_fused_layer_that_is_out_of_reach_keeps_its_kernel():
+    mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))
+    layer = jao.fuse(lambda x: jax.nn.relu(x @ x + 1))
+    network = jao.fuse(jax.shard_map(layer, mesh=mesh, in_specs=jax.P(), out_specs=jax.P()))
+    (call,) = jao.explain(network, SQUARE, device="v5e")
+    assert call.implementation == "pallas_tpu"
+    assert "has its own plan" in str(network.plan(SQUARE, device="v5e"))
 
 
 def test_a_product_that_is_also_a_result_saves_only_the_read():
@@ -114,13 +125,13 @@ def test_a_product_that_is_also_a_result_saves_only_the_read():
 @pytest.mark.parametrize(
     ("function", "template", "declined"),
     [
-        (shared_input, None, {"UBFuse"}),
-        (shared_input, "UBFuse", {"UBFuse", "on chip"}),
-        (jnp.matmul, None, {"a kernel"}),
+        (shared_input, None, {"pallas_gpu"}),
+        (shared_input, "UBFuse", {"pallas_gpu", "on chip"}),
+        (jnp.matmul, None, {"pallas_gpu"}),
     ],
 )
-def test_a_cpu_saves_nothing_and_says_why(function, template, declined):
-    (region,) = jao.fuse(function, template=template).plan(A, B, device="cpu").regions
+def test_an_older_gpu_saves_nothing_and_says_why(function, template, declined):
+    (region,) = jao.fuse(function, template=template).plan(A, B, device="t4").regions
     assert (region.implementation, region.tiling, region.bytes_saved) == ("xla", None, 0)
     assert region.declined.keys() == declined
 
@@ -131,6 +142,8 @@ def test_the_report_and_the_drawing():
     assert str(plan).splitlines() == [
         "1 region on TPU v5 lite, saving 65,536 bytes of memory traffic",
         "(A region is a matmul and its epilogue: the elementwise ops on its result.)",
+        "(UBFuse keeps the product on chip, in what Ascend calls the unified buffer.)",
+        "(Common passes the product to the epilogue through memory.)",
         "region 0: matmul(bfloat16[128, 128], bfloat16[128, 128], graph=MatMul add mul)",
         "  implementation: pallas_tpu",
         "  template: UBFuse (the epilogue runs inside the matmul kernel)",
@@ -139,6 +152,42 @@ def test_the_report_and_the_drawing():
         "  memory traffic saved: 65,536 bytes",
         "not fused, and left to XLA:",
         "  reduce_max: reduce_max is not one of the elementwise ops that can be fused",
+        f"    at test_plan.py:{fused.__wrapped__.__code__.co_firstlineno} (<lambda>)",
     ]
     assert "\n  why not pallas_gpu: " in str(fused.plan(SQUARE, SQUARE, device="t4"))
     assert plan._repr_html_().count("<svg") == 3
+    assert "cube: a matmul" in plan._repr_html_()
+    assert "(Fixpip is a matmul alone" in str(jao.fuse(jnp.matmul).plan(A, B, device="v5e"))
+
+
+def test_each_op_that_is_left_has_the_users_line():
+    def function(a, b):
+        y = jnp.cumsum(a) @ b.reshape(-1, 1)
+        y = jnp.ptp(jnp.cumsum(a).reshape(8, 8), 0) + y * b  # This cumsum is a cached trace.
+        return jax.vmap(jnp.sort)(y)
+
+    plan = jao.fuse(function).plan(A, B, device="cpu")
+    first = function.__code__.co_firstlineno
+    found = [(op, place) for (op, _), place in zip(plan.left_to_xla, plan.locations, strict=True)]
+    assert [each for each in found if each[0] in ("cumsum", "reduce_max", "sort")] == [
+        (op, f"{__file__}:{first + line} (function)")
+        for op, line in [("cumsum", 1), ("cumsum", 2), ("reduce_max", 2), ("sort", 3)]
+    ]
+    assert f"    at test_plan.py:{first + 1} (function): reshape (2 times), cumsum" in str(plan)
+
+
+@needs_gpu_kernels
+@pytest.mark.parametrize(
+    ("rows", "dtype", "implementation", "line"),
+    [
+        (4096, jnp.int8, "pallas_gpu", "extra copies: XLA must transpose x2"),
+        (8, jnp.bfloat16, "xla", "why not pallas_gpu: .* only M = 8 rows"),
+    ],
+)
+def test_copies_and_few_rows_are_reported(rows, dtype, implementation, line):
+    fused = jao.fuse(lambda x, w: jnp.dot(x, w, preferred_element_type=sums) * 2)
+    sums = jnp.int32 if dtype == jnp.int8 else dtype
+    plan = fused.plan(spec((rows, 256), dtype), spec((256, 256), dtype), device="h100")
+    assert plan.regions[0].implementation == implementation
+    assert re.search(f"\n  {line}", str(plan))
+    assert str(plan).count("must transpose") == (plan.regions[0].copies is not None)

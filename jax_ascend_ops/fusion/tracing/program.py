@@ -45,11 +45,16 @@ class Value:
 
 @dataclasses.dataclass(eq=False)
 class Step:
-    """One equation of a jaxpr, with `Value`s in place of its variables."""
+    """One equation of a jaxpr, with `Value`s in place of its variables.
+
+    Attributes:
+        callers: The calls that it was inlined from, innermost first.
+    """
 
     equation: JaxprEqn
     inputs: list[Value]
     outputs: list[Value]
+    callers: tuple[JaxprEqn, ...] = dataclasses.field(default=(), kw_only=True)
 
     @property
     def primitive(self) -> Primitive:
@@ -69,9 +74,14 @@ class Step:
         return self.primitive in _WRAPPERS
 
     @property
+    def body_parameter(self) -> str:
+        """The name of the parameter that holds a wrapper's body."""
+        return _WRAPPERS[self.primitive].body_parameter
+
+    @property
     def body(self) -> AnyJaxpr:
         """The body of a wrapper."""
-        return self.params[_WRAPPERS[self.primitive].body_parameter]
+        return self.params[self.body_parameter]
 
     def bind(self, operands: Sequence[jax.Array], **new_params: object) -> Sequence[jax.Array]:
         """Applies the primitive again, with the source location and names of the original."""
@@ -84,15 +94,6 @@ class Step:
         ):
             results = self.primitive.bind(*operands, **params)
         return results if self.primitive.multiple_results else [results]
-
-    def bind_with_body(
-        self, body: Callable[..., Sequence[jax.Array]], operands: Sequence[jax.Array]
-    ) -> Sequence[jax.Array]:
-        """Applies a wrapper to another body, and keeps its derivative rule."""
-        # The jit keeps the body's constants inside it, so that the wrapper needs no more operands.
-        closed = jax.make_jaxpr(jax.jit(body))(*operands)
-        jaxpr = closed.jaxpr if self.primitive is primitives.remat_p else closed
-        return self.bind(operands, **{_WRAPPERS[self.primitive].body_parameter: jaxpr})
 
     def __str__(self) -> str:
         """The step's name in a plan, such as "add" or "relu (custom_jvp)"."""
@@ -137,10 +138,19 @@ def flatten(
         inline_wrappers: Whether to inline wrappers too, which loses their derivative rules.
     """
     if inputs is None:
-        inputs = [Value(variable.aval) for variable in _open(jaxpr).invars]
+        inputs = list(map(Value, argument_types(jaxpr)))
     steps: dict[Hashable, Step] = {}
     outputs = _inline(jaxpr, inputs, steps, inline_wrappers)
     return Program(list(inputs), remove_dead_code(list(steps.values()), outputs), outputs)
+
+
+def trace(function: Callable[..., Any], avals: Sequence[Any]) -> ClosedJaxpr:
+    """The jaxpr of a function for arguments of exactly these JAX types."""
+    return jax.make_jaxpr(function)(*avals)
+
+
+def argument_types(jaxpr: AnyJaxpr) -> list[Any]:
+    return [variable.aval for variable in _open(jaxpr).invars]
 
 
 class _Computation(Protocol):
@@ -171,7 +181,11 @@ def _open(jaxpr: AnyJaxpr) -> Jaxpr:
 
 
 def _inline(
-    closed: AnyJaxpr, inputs: Sequence[Value], steps: dict[Hashable, Step], inline_wrappers: bool
+    closed: AnyJaxpr,
+    inputs: Sequence[Value],
+    steps: dict[Hashable, Step],
+    inline_wrappers: bool,
+    callers: tuple[JaxprEqn, ...] = (),
 ) -> list[Value]:
     """Adds the steps of a jaxpr to `steps`, and returns its results."""
     jaxpr = _open(closed)
@@ -185,11 +199,12 @@ def _inline(
         return values[atom]
 
     for equation in jaxpr.eqns:
-        step = Step(equation, list(map(read, equation.invars)), [])
+        step = Step(equation, list(map(read, equation.invars)), [], callers=callers)
+        inside = (equation, *callers)
         if _is_plain_jit(step):
-            results = _inline(step.params["jaxpr"], step.inputs, steps, inline_wrappers)
+            results = _inline(step.params["jaxpr"], step.inputs, steps, inline_wrappers, inside)
         elif inline_wrappers and step.is_wrapper:
-            results = _inline(step.body, step.inputs, steps, inline_wrappers)
+            results = _inline(step.body, step.inputs, steps, inline_wrappers, inside)
         else:
             step.outputs = [Value(variable.aval, step) for variable in equation.outvars]
             results = steps.setdefault(_deduplication_key(step), step).outputs

@@ -1,7 +1,190 @@
-"""Rewrites a program so that views no longer stand between a matmul and its epilogue."""
+"""Rewrites a program so that views no longer stand between a matmul and its epilogue.
 
-from jax_ascend_ops.fusion.tracing.program import Program
+`vmap` turns `w @ v + b` into a product of shape [N, B], a transpose, and the sum. Swapping the
+matmul's operands removes such a transpose. Any other view is moved past the elementwise steps that
+follow it. No rewrite adds a copy, and none is made unless it lets more run in a kernel.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from jax.extend.core import primitives
+
+from jax_ascend_ops.fusion.tracing import packed, relayout
+from jax_ascend_ops.fusion.tracing.editor import Editor
+from jax_ascend_ops.fusion.tracing.program import Program, Step, Value
+from jax_ascend_ops.fusion.tracing.views import (
+    Transpose,
+    View,
+    before_broadcast,
+    is_plain,
+    view_of,
+)
 
 
 def bring_epilogues_to_matmuls(program: Program) -> Program:
-    return program
+    """An equivalent program, with the same derivatives. The steps of `program` are reused."""
+    editor = Editor(program)
+    pending = [step for step in reversed(program.steps) if relayout.is_matmul(step)]
+    while pending:
+        if (dot := pending.pop()) in editor:
+            pending += editor.in_order(_rewrite(editor, dot))[::-1]
+    return editor.finish()
+
+
+def _rewrite(editor: Editor, dot: Step) -> list[Step]:
+    """Makes one rewrite if there is any, and returns the matmuls that may now allow another."""
+    epilogue = relayout.elementwise_closure(editor, dot.outputs[0])
+    views = _views_of(editor, epilogue)
+    if any(_merge_transposes(editor, step) for step in views):
+        return [dot]
+    projection = packed.find(editor, dot)
+    if projection and projection.splits_columns:
+        return packed.unpack(editor, projection)
+    if swapped := _swap_operands(editor, dot, epilogue, projection):
+        return swapped
+    return [dot] if any(_delay_view(editor, dot, epilogue, x) for x in reversed(views)) else []
+
+
+def _views_of(editor: Editor, values: Sequence[Value]) -> list[Step]:
+    """The steps that take views of the values, or of such views, in order."""
+    found, pending = [], list(values)
+    while pending:
+        for step in editor.consumers(pending.pop()):
+            if all(map(is_plain, step.outputs)) and view_of(step):
+                found.append(step)
+                pending += step.outputs
+    return editor.in_order(found)
+
+
+def _merge_transposes(editor: Editor, step: Step) -> bool:
+    """Merges a transpose with the one before it, as nested `vmap`s leave them."""
+    previous = step.inputs[0].producer
+    first, second = view_of(previous), view_of(step)
+    if previous is None or not (isinstance(first, Transpose) and isinstance(second, Transpose)):
+        return False
+    editor.replace(step.outputs[0], editor.emit(step, first.then(second), previous.inputs[0]))
+    editor.remove_unused([step])
+    return True
+
+
+def _swap_operands(
+    editor: Editor, dot: Step, epilogue: list[Value], projection: packed.PackedProjection | None
+) -> list[Step]:
+    """Transposes a product and its epilogue if that helps, and returns the new matmuls.
+
+    It helps if it removes a transpose next to an elementwise step, or if it makes the input that
+    the two halves of a gated layer share their x1.
+    """
+    swap = relayout.swap_of(dot)
+    values = list(epilogue)
+    if projection:
+        for value in (*projection.halves[0], *projection.halves[1]):
+            values += relayout.elementwise_closure(editor, value)
+    steps = _with_other_matmuls(editor, values)
+    dots = [step for step in steps if step.primitive is primitives.dot_general_p]
+    uses = [use for step in steps for value in step.outputs for use in editor.consumers(value)]
+
+    is_gated = any(
+        other.inputs[1] is dot.inputs[1] and other.inputs[0] is not dot.inputs[0] for other in dots
+    ) and not any(other is not dot and other.inputs[0] is dot.inputs[0] for other in dots)
+    # The weight is x1 if its one free axis is split, and that axis is last after the swap.
+    (contracted, _), (batch, _) = dot.params["dimension_numbers"]
+    has_one_row_axis = dot.inputs[0].aval.ndim == len(batch) + len(contracted) + 1
+    is_packed = projection is not None and has_one_row_axis and projection.axis == len(batch)
+    removes_transpose = any(
+        view_of(step) == swap and _is_in_the_way(editor, step, has_epilogue=len(steps) > len(dots))
+        for step in uses
+    )
+    if not (is_gated or is_packed or removes_transpose):
+        return []
+    if any(relayout.swap_of(other) != swap for other in dots) or _swap_copies(editor, steps, swap):
+        return []
+    producers = [value.producer for value in relayout.relayout(editor, steps, swap)]
+    return [step for step in producers if step and step in editor and relayout.is_matmul(step)]
+
+
+def _swap_copies(editor: Editor, steps: set[Step], swap: Transpose) -> bool:
+    """Whether transposing these steps would copy an array that they read or write."""
+    results = {value for step in steps for value in step.outputs}
+
+    def can_read_swapped(step: Step, value: Value) -> bool:
+        if not relayout.is_matmul(step):
+            is_transpose = isinstance(view_of(step), Transpose)
+            return step in steps or is_transpose or swap.is_free(value.aval.shape)
+        dimensions = relayout.dimensions_after(step, step.inputs.index(value), swap)
+        return step.inputs.count(value) == 1 and dimensions is not None
+
+    operands = {x for step in steps if not relayout.is_matmul(step) for x in step.inputs} - results
+    return not (
+        all(swap.is_free(value.aval.shape) for value in results if editor.is_result(value))
+        and all(can_read_swapped(step, x) for x in results for step in editor.consumers(x))
+        and all(relayout.is_free_operand(value, swap) for value in operands)
+    )
+
+
+def _with_other_matmuls(editor: Editor, values: Iterable[Value]) -> set[Step]:
+    """The producers of the values, with any other matmul and epilogue that they are joined to."""
+    steps = {value.producer for value in values if value.producer}
+    pending, seen = list(steps), set(steps)
+    while pending:
+        step = pending.pop()
+        if step.primitive is primitives.dot_general_p:
+            joined = relayout.elementwise_closure(editor, step.outputs[0])
+            new = {value.producer for value in joined if value.producer}
+            pending += new - seen
+            steps |= new
+            seen |= new
+            continue
+        for value in step.inputs:
+            source = value.producer
+            if source is None or source in seen or value.aval.shape != step.outputs[0].aval.shape:
+                continue
+            if relayout.is_matmul(source) or relayout.is_elementwise(source):
+                seen.add(source)
+                pending.append(source)
+    # A step that was first seen on the way up to a matmul is added by that matmul's closure.
+    return steps
+
+
+def _is_in_the_way(editor: Editor, transpose: Step, *, has_epilogue: bool) -> bool:
+    """Whether a transpose cuts an epilogue short, or copies its result. A matmul needs no copy."""
+    (value,) = transpose.outputs
+    matmuls = filter(relayout.is_matmul, editor.consumers(value))
+    return bool(
+        relayout.elementwise_consumers(editor, value)
+        or (has_epilogue and editor.escapes(value, matmuls))
+        or any(map(relayout.slice_bounds, editor.consumers(value)))
+    )
+
+
+def _delay_view(editor: Editor, dot: Step, epilogue: list[Value], step: Step) -> bool:
+    """Moves a view past the elementwise steps that could then join the matmul's epilogue."""
+    view = view_of(step)
+    assert view is not None
+    back, (start,) = view.inverse, step.outputs
+
+    def can_move(value: Value) -> bool:
+        if relayout.undone_by(value, back) in epilogue:
+            return True
+        return (
+            relayout.is_free_operand(value, back)
+            and not relayout.waits_for(editor, value, dot)
+            and (step.inputs[0] not in epilogue or _suits_kernel(dot, value, back))
+        )
+
+    moved = relayout.followers(editor, [start], can_move)
+    values = [start, *(each.outputs[0] for each in moved)]
+    copies = sum(editor.escapes(value, moved) for value in values)
+    if not moved or (copies > 1 and not view.is_free(step.inputs[0].aval.shape)):
+        return False
+    relayout.relayout(editor, moved, back)
+    return True
+
+
+def _suits_kernel(dot: Step, operand: Value, view: View) -> bool:
+    """Whether this view of an operand varies along all of the product's column axes or none."""
+    if not operand.aval.ndim:
+        return True
+    first_column = dot.inputs[0].aval.ndim - len(dot.params["dimension_numbers"][0][0])
+    columns = view.shape_of(before_broadcast(operand)[1])[first_column:]
+    return set(columns) <= {1} or columns == dot.outputs[0].aval.shape[first_column:]

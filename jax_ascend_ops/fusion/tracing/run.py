@@ -5,6 +5,7 @@ import functools
 import jax
 
 from jax_ascend_ops.core.operator import Request
+from jax_ascend_ops.fusion.tracing import calls
 from jax_ascend_ops.fusion.tracing.derivatives import run_region
 from jax_ascend_ops.fusion.tracing.program import Environment
 from jax_ascend_ops.fusion.tracing.region import Region
@@ -19,9 +20,8 @@ def run_schedule(schedule: Schedule, request: Request, *arguments: jax.Array) ->
         if isinstance(item, Region):
             results = run_region(item, request, operands)
         elif item in schedule.nested:
-            (nested,) = schedule.nested[item]
-            fused_body = functools.partial(run_schedule, nested, request)
-            results = item.bind_with_body(fused_body, operands)
+            bodies = [functools.partial(run_schedule, x, request) for x in schedule.nested[item]]
+            results = calls.bind_with_bodies(item, bodies, operands)
         else:
             results = item.bind(operands)
         environment.write(item.outputs, results)

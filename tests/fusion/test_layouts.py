@@ -1,0 +1,318 @@
+"""Transposes, reshapes and splits between a matmul and its epilogue."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_ascend_ops as jao
+from tests.fusion.support import (
+    BF16,
+    CLOSE,
+    eighths,
+    epilogue_ops,
+    straight_through,
+    with_gradients,
+)
+from tests.sampling import sample_product
+from tests.support import assert_matches, needs_gpu_kernels, on_cpu_only, spec, thorough
+
+pytestmark = pytest.mark.usefixtures("no_races")
+relu, silu = jax.nn.relu, jax.nn.silu
+
+# An input, a weight stored as [N, K], a second one as [K, N], and a bias. No two extents are equal.
+SHAPES = (2, 3, 4), (10, 4), (4, 10), (10,)
+ARRAYS = eighths(*SHAPES)
+
+
+def mapped(layer, depth=2):
+    """A layer of one vector as a function of ARRAYS, through one or two vmaps."""
+
+    def function(x, *parameters):
+        of_rows = jax.vmap(lambda v: layer(v, *parameters))
+        return of_rows(x[0]) if depth == 1 else jax.vmap(of_rows)(x)
+
+    return function
+
+
+def mlp(v, w, u, b):
+    return v + u @ relu(w @ v + b)
+
+
+def glu(h):
+    a, g = jnp.split(h, 2, -1)
+    return silu(a) * g
+
+
+def sliced_glu(h):
+    n = h.shape[-1] // 2
+    return h[..., n:] * jax.nn.sigmoid(h[..., n:]) * h[..., :n]
+
+
+def gated(v, w, u, b):
+    return u @ (silu(w @ v) * (u.T @ v))
+
+
+def packed(v, w, u, b):
+    return glu(w @ v + b)
+
+
+# Each function, the `epilogue_ops` of its plan, and how many transposes are left to XLA.
+FORMS = {
+    "one vmap": (mapped(mlp, 1), ["add max", "add"], 0),
+    "two vmaps": (mapped(mlp), ["add max", "add"], 0),
+    "no bias": (mapped(lambda v, w, u, b: relu(w @ v)), ["max"], 0),
+    "a transpose in the epilogue": (
+        mapped(lambda v, w, u, b: jnp.tanh(u @ jax.nn.softplus(w @ v)) + v),
+        ["max sub ne add abs neg exp log1p add select_n", "tanh add"],
+        0,
+    ),
+    "a custom_vjp before the transpose": (
+        mapped(lambda v, w, u, b: jax.checkpoint(jnp.sin)(straight_through(w @ v)) * b),
+        ["round sin mul"],
+        0,
+    ),
+    "gated": (mapped(gated), ["logistic mul mul", ""], 1),
+    "a reshape": (
+        lambda x, w, u, b: relu((x.reshape(6, 4) @ u).reshape(2, 3, 10) + b) * x[..., :1],
+        ["add max mul"],
+        0,
+    ),
+    "new axes": (lambda x, w, u, b: straight_through((x @ u)[None] + b), ["add round"], 0),
+    "heads": (
+        lambda x, w, u, b: relu((x @ u + b).reshape(2, 3, 5, 2).transpose(0, 2, 1, 3) / 2),
+        ["add div max"],
+        1,
+    ),
+    "a scale for each head": (
+        lambda x, w, u, b: (x @ u + b).reshape(2, 3, 5, 2) * b[:5, None],
+        ["add"],
+        0,
+    ),
+    "a transposed residual": (
+        lambda x, w, u, b: ((y := x[0] @ u), y.T + jnp.tile(b[:, None], 3).cumsum(1)),
+        [""],
+        1,
+    ),
+    "split": (lambda x, w, u, b: glu(x @ u + b), ["add logistic mul add mul"], 0),
+    "slices": (lambda x, w, u, b: sliced_glu(x @ w.T * 2), ["mul logistic mul mul mul"], 0),
+    "split under vmap": (mapped(packed), ["add logistic mul add mul"], 0),
+    "slices under vmap": (
+        mapped(lambda v, w, u, b: u[:, :5] @ sliced_glu(w @ v), 1),
+        ["logistic mul mul", ""],
+        1,
+    ),
+    "halves that do not meet": (
+        lambda x, w, u, b: [relu(half) for half in jnp.split(x @ u + b, 2, -1)],
+        ["add"],
+        0,
+    ),
+    "halves that meet after a reduction": (
+        lambda x, w, u, b: jax.nn.softmax((h := x @ u + b)[..., :5]) * h[..., 5:],
+        ["add"],
+        0,
+    ),
+    "a split product that is a result": (lambda x, w, u, b: (h := x @ u + b, glu(h)), ["add"], 0),
+    "a custom rule before the split": (
+        lambda x, w, u, b: glu(straight_through(x @ u)),
+        ["round"],
+        0,
+    ),
+}
+
+
+@pytest.mark.parametrize(("function", "ops", "transposes"), FORMS.values(), ids=FORMS)
+def test_what_is_fused(function, ops, transposes):
+    plan = jao.fuse(function).plan(*ARRAYS, device="cpu")
+    assert [sorted(each.split()) for each in epilogue_ops(plan)] == [sorted(x.split()) for x in ops]
+    assert [name for name, _ in plan.left_to_xla].count("transpose") == transposes
+
+
+@sample_product(5, name=FORMS)
+def test_values_and_gradients_stay_the_same(name):
+    function = FORMS[name][0]
+    got, expected = (with_gradients(f)(*ARRAYS) for f in (jao.fuse(function), function))
+    assert_matches(got, expected, CLOSE)
+
+
+def test_a_moved_relu_keeps_its_slope_at_zero():
+    fused = jao.fuse(lambda x, w: relu((x @ w).reshape(-1)))
+    x = np.zeros((2, 3), np.float32)
+    assert epilogue_ops(fused.plan(x, x.T, device="cpu")) == ["max"]
+    _, slope = jax.jvp(lambda x: fused(x, x.T.astype(bool) + np.float32(1)), [x], [x + 1])
+    assert_matches(slope, np.zeros(4, np.float32))
+
+
+LARGE = [spec(shape, BF16) for shape in ((2, 128, 256), (512, 256), (256, 512), (512,))]
+
+
+@pytest.mark.parametrize(
+    ("device", "platform", "kernel", "layer"),
+    [
+        ("v5e", "tpu", "pallas_tpu", mlp),
+        pytest.param("h100", "cuda", "pallas_gpu", mlp, marks=needs_gpu_kernels),
+        pytest.param("h100", "cuda", "pallas_gpu", packed, marks=needs_gpu_kernels),
+    ],
+)
+@pytest.mark.parametrize("depth", [thorough(1), 2])
+@pytest.mark.parametrize("order", ["fuse of vmap", "vmap of fuse"])
+def test_a_mapped_layer_is_kernels_and_no_copies(device, platform, kernel, layer, depth, order):
+    if order == "fuse of vmap":
+        function = jao.fuse(mapped(layer, depth))
+        assert all(region.bytes_saved for region in function.plan(*LARGE, device=device).regions)
+    else:
+        function = mapped(jao.fuse(layer), depth)
+    calls = jao.explain(function, *LARGE, device=device)
+    assert [call.implementation for call in calls] == [kernel] * (2 if layer is mlp else 1)
+    assert all(call.tiling.strategy == "UBFuse" for call in calls)
+    assert all(call.tiling.kernel_tiling.copies is None for call in calls)
+    text = jax.jit(function).trace(*LARGE).lower(lowering_platforms=(platform,)).as_text()
+    assert not re.search(r"stablehlo\.(transpose|dot_general|while|pad)", text)
+
+
+@pytest.mark.parametrize("implementation", [None, *map(thorough, ["reference", "interpret_tpu"])])
+@sample_product(2, layer=[mlp, gated, packed], depth=[1, 2])
+def test_vmap_of_a_fused_layer(layer, depth, implementation):
+    fused = mapped(jao.fuse(layer, implementation=implementation), depth)
+    got, expected = (with_gradients(f)(*ARRAYS) for f in (fused, mapped(layer, depth)))
+    assert_matches(got, expected, CLOSE)
+
+
+@pytest.mark.parametrize("axes", [(0, None), (0, 0), (None, 0)])
+def test_vmap_of_a_mapped_layer_over_weights_too(axes):
+    def layer(v, w):
+        return relu(w.T @ v + 1)
+
+    def twice(function):
+        return jax.jit(jax.vmap(jax.vmap(function, (0, None)), axes))
+
+    shapes = [
+        (2,) * (axis == 0) + shape for axis, shape in zip(axes, [(3, 4), (4, 5)], strict=True)
+    ]
+    assert_matches(twice(jao.fuse(layer))(*eighths(*shapes)), twice(layer)(*eighths(*shapes)))
+
+
+@on_cpu_only
+@pytest.mark.thorough
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("name", ["two vmaps", "a transpose in the epilogue", "split under vmap"])
+def test_a_batch_split_over_devices(axis_type, name):
+    mesh, function = jax.make_mesh((2,), ("x",), (axis_type,)), FORMS[name][0]
+    expected = with_gradients(function)(*ARRAYS)
+    x = jax.device_put(ARRAYS[0], NamedSharding(mesh, P("x")))
+    with jax.set_mesh(mesh):
+        program = jax.jit(jao.fuse(function)).lower(x, *ARRAYS[1:]).compile()
+        assert "all-gather" not in program.as_text()
+        assert_matches(program(x, *ARRAYS[1:]), expected[0], CLOSE)
+    specs = {"in_specs": (P("x"), P(), P(), P()), "out_specs": P("x")}
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+    per_device = jax.shard_map(jao.fuse(function), mesh=mesh, **specs)
+    assert_matches(with_gradients(per_device)(*ARRAYS), expected, CLOSE)
+
+
+@on_cpu_only
+def test_export_over_any_batch():
+    def function(x, w, u, b):
+        return mapped(packed)(x, w, u, b), relu((x @ u).reshape(-1, 10))
+
+    batch = spec((*jax.export.symbolic_shape("m"), *SHAPES[0][1:]))
+    exported = jax.export.export(jax.jit(jao.fuse(function)))(batch, *ARRAYS[1:])
+    assert_matches(exported.call(*ARRAYS), jax.jit(function)(*ARRAYS), CLOSE)
+
+
+def random_function(seed):
+    """Random matmuls, views, splits and elementwise ops, of an input and two square weights."""
+    unary = [relu, silu, jnp.tanh, jax.nn.softplus, jax.nn.elu, lambda x: x - x.mean(-1)[..., None]]
+    unary += [straight_through if seed % 4 == 0 else jnp.negative, jax.checkpoint(jnp.sin)]
+    binary = [jnp.add, jnp.multiply, lambda x, y: jnp.where(y > 1 / 3, x, y)]
+
+    def layer(rng, x, w, u, b):
+        def pick(options):
+            return options[rng.integers(len(options))]
+
+        def project(x):
+            if x.shape[-1] != 4:
+                return x
+            weight = pick([w, u, w.T])
+            return weight @ x if x.ndim == 1 and rng.random() < 0.8 else x @ weight
+
+        def view(x):
+            shapes = [(-1,), (2, -1), (-1, 2), (1, *x.shape), (-1, 4) if x.size % 4 == 0 else -1]
+            return pick([x.T, x.transpose(rng.permutation(x.ndim)), x.reshape(pick(shapes))])
+
+        def operand(x):
+            same = [each for each in values if each.shape == x.shape]
+            shape = tuple(pick([1, extent]) for extent in x.shape)
+            return pick([0.5, jnp.resize(b, shape), jnp.resize(b, x.shape[-1:]), pick(same)])
+
+        def gate(x):
+            if x.shape[-1] % 4 or rng.random() < 0.4:
+                return silu(project(x)) * project(x)
+            h = jnp.concatenate([w, u]) @ x if x.shape == (4,) else project(x)
+            return pick([glu, sliced_glu])(h + b[0] * jnp.arange(h.shape[-1]) if seed % 2 else h)
+
+        def combine(x):
+            return pick(binary)(x, operand(x))
+
+        values = [x, project(x)]
+        for _ in range(rng.integers(3, 8)):
+            step = pick([pick(unary), pick(unary), combine, combine, view, view, project, gate])
+            values.append(step(pick([values[-1]] * 4 + values[-2:])))
+        return values[-1], pick([values[-1], values[-1], pick(values)])
+
+    def function(x, *parameters):
+        rng = np.random.default_rng(seed)
+        one = lambda x: layer(rng, x, *parameters)  # noqa: E731
+        for _ in range(rng.integers(3)):
+            one = jax.vmap(one, out_axes=int(rng.integers(4) == 0))
+        if seed % 5 == 0:
+            return lax.map(one, jnp.stack([x, -x]))
+        return one(x)
+
+    return function
+
+
+def check_random_function(seed, implementation):
+    function, arrays = random_function(seed), eighths((2, 6, 4), (4, 4), (4, 4), (7,), seed=seed)
+    fused = jao.fuse(function, implementation=implementation)
+    assert_matches(with_gradients(fused)(*arrays), with_gradients(function)(*arrays), CLOSE)
+
+
+@sample_product(2, seed=range(10))
+def test_random_layouts(seed):
+    check_random_function(seed, None)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("implementation", [None, "interpret_tpu"])
+@sample_product(4, seed=range(10, 80))
+def test_more_random_layouts(seed, implementation):
+    check_random_function(seed, implementation)
+
+
+@pytest.mark.thorough
+@pytest.mark.needs_package("equinox")
+def test_an_equinox_module():
+    import equinox as eqx
+
+    def call(model, x):
+        return x + jax.vmap(jax.vmap(model))(x)
+
+    make = functools.partial(eqx.nn.MLP, depth=1, activation=jax.nn.gelu, key=jax.random.key(0))
+    plan = jao.fuse(call).plan(make(256, 256, 512, dtype=BF16), LARGE[0], device="v5e")
+    assert [(region.template, region.implementation) for region in plan.regions] == [
+        ("UBFuse", "pallas_tpu")
+    ] * 2
+    assert plan.left_to_xla == []
+
+    def train(function):
+        loss = eqx.filter_value_and_grad(lambda model: (function(model, ARRAYS[0]) ** 2).sum())
+        return jax.tree.leaves(eqx.filter_jit(loss)(make(4, 4, 10)))
+
+    assert_matches(train(jao.fuse(call)), train(call), CLOSE)
