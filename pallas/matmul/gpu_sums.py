@@ -33,8 +33,7 @@ class Ring(NamedTuple):
 
 def sum_tile(problem: MatmulProblem, columns: int, ring: Ring) -> list[list[jax.Array]]:
     """For each product its chunks of 64 x 64, in the problem's `accumulator_dtype`."""
-    is_fp8 = problem.dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2)
-    sums = (_promoted_sums if is_fp8 else _sums)(problem, columns, ring)
+    sums = (_promoted_sums if problem.is_fp8 else _sums)(problem, columns, ring)
     chunks = [x[:, at : at + GPU_CHUNK] for x in sums for at in range(0, x.shape[1], GPU_CHUNK)]
     count = columns // GPU_CHUNK
     return [chunks[first : first + count] for first in range(0, len(chunks), count)]
@@ -65,7 +64,7 @@ def _promoted_sums(problem: MatmulProblem, columns: int, ring: Ring) -> Sequence
     """The sums of FP8 products, from left to right in parts of up to 128 columns.
 
     Hopper's tensor cores keep only about 14 bits of such a sum. So they add up only the 128 terms
-    of one stage, which are then added to a total in float32. The other consumer multiplies meanwhile.
+    of one stage, which are then added to a total in float32. The other consumer fills that gap.
     """
     shape = (GPU_CHUNK, min(columns, _PARTIAL_COLUMNS))
     spans = [pl.ds(start, shape[1]) for start in range(0, columns, shape[1])]

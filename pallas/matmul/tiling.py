@@ -70,6 +70,10 @@ class MatmulProblem:
         return np.dtype(np.int32 if self.dtype == np.int8 else np.float32)
 
     @property
+    def is_fp8(self) -> bool:
+        return self.dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2)
+
+    @property
     def x1_shape(self) -> tuple[int, ...]:
         return self.x1_batch + ((self.k, self.m) if self.transpose_x1 else (self.m, self.k))
 
@@ -227,8 +231,10 @@ def gpu_matmul(
     # the index, so TMA would store a second chunk over the first instead of clipping it.
     widest = GPU_CHUNK if n <= GPU_CHUNK else _GPU_SUM_COLUMNS // products
     ragged = _has_ragged_loads(problem)
+    # FP8 needs registers for a partial sum too, and with 256 columns a long epilogue then spills.
+    widths = (128, 64) if problem.is_fp8 else (256, 128, 64)
 
-    for width in (min(tile_n, widest),) if tile_n else (256, 128, 64):
+    for width in (min(tile_n, widest),) if tile_n else widths:
         tiles = row_tiles * ceil_div(n, width)
         is_too_wide = width > min(round_up(n, GPU_CHUNK), widest) or 4 * tiles < 3 * multiprocessors
         if not tile_n and width > GPU_CHUNK and is_too_wide:

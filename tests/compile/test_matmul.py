@@ -103,6 +103,22 @@ def test_gated_8_bit_and_odd_forms_on_hopper(target, form):
     assert instruction in program.ptx[0]
 
 
+@sample_product(1, dtype=[INT8, E4M3], is_gated=[False, True])
+def test_quantised_layers_on_hopper(target, compile_fused, dtype, is_gated):
+    def layer(x, weights, x_scale, w_scale, bias):
+        wide = jnp.int32 if dtype == INT8 else jnp.float32
+        y, *gated = (jnp.dot(x, w.T, preferred_element_type=wide) * x_scale for w in weights)
+        y = jax.nn.gelu(y * w_scale + bias, approximate=False)
+        return functools.reduce(jnp.multiply, gated, y).astype(BF16)
+
+    if not target.is_gpu:
+        pytest.skip("the TPU kernel declines 8-bit operands")
+    x, vector = spec((4096, 4096), dtype), spec((4096,))
+    program = compile_fused(layer, x, [x] * (1 + is_gated), spec((4096, 1)), vector, vector)
+    assert len(program.ptx) == 1
+    assert_efficient(target, program, wgmmas_in_flight=(1 + is_gated) * (dtype == INT8))
+
+
 def test_batch_transposes_tails_and_every_kind_of_operand(target, compile_fused):
     def function(a, b, row, column, scalar, mask):
         y = jnp.where(mask, (a.mT @ b.mT + row) * column + scalar, 0)

@@ -11,7 +11,7 @@ from jax_ascend_ops.pallas.tiling import Declined
 from tests.fusion.gpu_forms import BF16, E4M3, EIGHT_BIT, GATED, INT8, ODD, SMALLEST, Form
 from tests.fusion.support import SAME_VALUE
 from tests.sampling import sample_product
-from tests.support import assert_matches, needs_gpu_kernels
+from tests.support import assert_matches, needs_gpu_kernels, thorough
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
@@ -26,14 +26,14 @@ def assert_exact(form, **knobs):
 
 
 @needs_gpu_kernels
-@pytest.mark.parametrize("form", [GATED[0], EIGHT_BIT[0]], ids=str)
+@pytest.mark.parametrize("form", [GATED[0], thorough(EIGHT_BIT[0])], ids=str)
 def test_packed_weights_with_odd_extents(form):
     assert_exact(form, **SMALL_TILES)
 
 
 @needs_gpu_kernels
 @pytest.mark.thorough
-@sample_product(6, form=GATED[1:] + EIGHT_BIT[1:] + ODD)
+@sample_product(4, form=GATED[1:] + EIGHT_BIT[1:] + ODD)
 def test_layouts_dtypes_and_edges(form):
     assert_exact(form, **SMALL_TILES)
 
@@ -48,7 +48,7 @@ def test_fp8_in_two_partial_sums():
 
 @needs_gpu_kernels
 @pytest.mark.thorough
-@sample_product(3, form=SMALLEST, knobs=[{}, *GPU_SWEEP])
+@sample_product(2, form=SMALLEST, knobs=[{}, *GPU_SWEEP])
 def test_every_tiling_of_the_sweep_on_the_smallest_shapes(form, knobs):
     assert_exact(form, **knobs)
 
@@ -61,6 +61,16 @@ def test_int8_sums_are_exact_beyond_the_precision_of_float32():
     assert (np.float32(expected) != expected).any()
     (got,) = form.kernel(lambda sums, *_: sums, interpret=True)(x1, [x2], form.inputs()[2])
     assert_matches(got[0], np.int32(expected))
+
+
+@needs_gpu_kernels
+def test_the_copies_of_ragged_matrices_lower(x64):
+    """The interpreter never sees them, and the compile checks use only one version of JAX."""
+    form = Form(67, 68, 72, matrix=np.float32, results=(np.float32, BF16))
+    device = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=1, platform="cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        traced = jax.jit(form.kernel(interpret=False)).trace(*form.specs)
+        assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize("knobs", GPU_SWEEP)

@@ -26,7 +26,16 @@ from jax_ascend_ops.pallas.backends.gpu.tiling import (
     has_aligned_rows,
     is_whole_tiles,
 )
-from jax_ascend_ops.pallas.compat import arith, ir, llvm, memref, mgpu, pl, plgpu
+from jax_ascend_ops.pallas.compat import (
+    arith,
+    ir,
+    llvm,
+    memref,
+    mgpu,
+    pl,
+    plgpu,
+    read_only_ref_type,
+)
 
 Origin = Sequence[jax.Array | int]
 
@@ -90,7 +99,9 @@ class RaggedLoads(Loads):
 
             _for_boxes(source, scalars[1:], buffer, load)
 
-        _inline(start, source, buffer, self.barriers, scalars=(barrier, *origin))
+        _inline(
+            start, read_only_ref_type(), source, buffer, self.barriers, scalars=(barrier, *origin)
+        )
 
     def wait(self, barrier: jax.Array, phase: jax.Array) -> None:
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[plgpu.Layout.WG_SPLAT] * 2))
@@ -114,7 +125,7 @@ def start_store(buffer: jax.Ref, target: jax.Ref, origin: Origin, *, interpret: 
         plgpu.copy_smem_to_gmem(buffer, _window(target, origin, buffer))
         return
     store = _store_boxes if has_aligned_rows(target.shape[-1], target.dtype) else _store_elements
-    _inline(store, target, buffer, scalars=origin)
+    _inline(store, plgpu.RefType(), target, buffer, scalars=origin)
     plgpu.commit_smem_to_gmem_group()
 
 
@@ -124,7 +135,12 @@ def _window(array: jax.Ref, origin: Origin, buffer: jax.Ref) -> Any:
 
 
 def _inline(
-    body: Callable[..., None], array: jax.Ref, buffer: jax.Ref, *refs: jax.Ref, scalars: Origin
+    body: Callable[..., None],
+    array_type: Any,
+    array: jax.Ref,
+    buffer: jax.Ref,
+    *refs: jax.Ref,
+    scalars: Origin,
 ) -> None:
     """Runs `body(context, array, buffer, *refs, *scalars)` below Pallas.
 
@@ -133,7 +149,7 @@ def _inline(
     """
     is_matrix = len(buffer.shape) == 2
     transforms = swizzle_transforms(buffer.dtype, buffer.shape[-1]) if is_matrix else ()
-    types = [plgpu.RefType(), plgpu.RefType(transforms), *(plgpu.RefType() for _ in refs)]
+    types = [array_type, plgpu.RefType(transforms), *(plgpu.RefType() for _ in refs)]
     types += [plgpu.Layout.WG_SPLAT] * len(scalars)
     plgpu.inline_mgpu(arg_types=types)(body)(array, buffer, *refs, *map(jnp.int32, scalars))
 
