@@ -5,13 +5,13 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive, primitives
 
-FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
-INT32, INT8 = np.dtype(np.int32), np.dtype(np.int8)
-_INTEGERS = (INT32, INT8)
+FLOATS: tuple[np.dtype, ...] = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
+_INTEGERS: tuple[np.dtype, ...] = tuple(map(np.dtype, (np.int32, np.int8)))
+INT32, INT8 = _INTEGERS
 _BOOL = np.dtype(np.bool_)
 DTYPES = (*FLOATS, *_INTEGERS, _BOOL)
 
-FP8 = tuple(map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2)))
+FP8: tuple[np.dtype, ...] = tuple(map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2)))
 # For each dtype that a matmul's operands may have, those that its result may have.
 PRODUCT_DTYPES = {**dict.fromkeys((*FLOATS, *FP8), FLOATS), INT8: (*_INTEGERS, FLOATS[0])}
 

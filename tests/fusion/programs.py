@@ -23,8 +23,9 @@ from tests.core.programs import (
 )
 from tests.support import spec
 
+EIGHT_BIT = (np.int8, jnp.float8_e4m3fn, jnp.float8_e5m2)
 KERNELS = {
-    "cuda": lambda x, *others: x.dtype in (jnp.bfloat16, np.float16),
+    "cuda": lambda x, *others: x.dtype in (jnp.bfloat16, np.float16, *EIGHT_BIT),
     "tpu": lambda x, *others: x.dtype in (jnp.bfloat16, np.float32),
 }
 
@@ -68,8 +69,24 @@ def fused_residual(a, b, implementation):
     return jao.fuse(layer, implementation=implementation)(a, b)
 
 
-def probes(row, function):
-    return [Probe(row, dtype, function, [exact_values(dtype, 128, 128)] * 2) for dtype in FLOATS]
+def fused_scale(a, b, implementation):
+    """For a kernel that lacks the 8-bit dtype, `fuse` would use XLA. So `matmul` runs too."""
+
+    def layer(a, b):
+        return jax.nn.relu(jao.matmul(a, b).astype(jnp.float32) * 0.5)
+
+    sums = jao.matmul(a, b, implementation=implementation)
+    if implementation == "reference":
+        return sums, layer(a, b)
+    return sums, jao.fuse(layer, implementation=implementation)(a, b)
+
+
+def probes(row, of_floats, of_8_bits):
+    functions = dict.fromkeys(FLOATS, of_floats) | dict.fromkeys(EIGHT_BIT, of_8_bits)
+    return [
+        Probe(row, dtype, function, [exact_values(dtype, 128, 128)] * 2)
+        for dtype, function in functions.items()
+    ]
 
 
 def draw_matmul_call(draw):
@@ -92,7 +109,7 @@ OPERATORS = [
         gpu_kernel_has_barriers=True,
         reference_is_plain_jax=True,
         programs=[MATMUL],
-        probes=functools.partial(probes, "matmul", jao.matmul),
+        probes=functools.partial(probes, "matmul", jao.matmul, jao.matmul),
         draw_shape_call=draw_matmul_call,
         shape_examples=[({"x1": (4, -1, 8), "x2": (-1, -1), "bias": (1, 6)}, {"y": (4, -1, 6)})],
         shape_errors=[({"x1": (-1, 2), "x2": (3, 4)}, "K of x1 and x2 must agree; got 2 and 3")],
@@ -103,7 +120,7 @@ OPERATORS = [
         gpu_kernel_has_barriers=True,
         reference_is_plain_jax=True,
         programs=[FUSE],
-        probes=functools.partial(probes, "fuse", fused_residual),
+        probes=functools.partial(probes, "fuse", fused_residual, fused_scale),
         draw_shape_call=None,
     ),
 ]

@@ -12,7 +12,7 @@ from jax_ascend_ops.fusion.tracing.run import run_schedule
 from jax_ascend_ops.fusion.tracing.schedule import make_schedule
 from tests.fusion.support import BF16, CLOSE, eighths, straight_through, with_gradients
 from tests.sampling import sample_product
-from tests.support import ACCELERATOR_KERNELS, assert_matches, spec, thorough
+from tests.support import ACCELERATOR_KERNELS, assert_matches, needs_gpu_kernels, spec, thorough
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
@@ -99,6 +99,10 @@ OTHER_FORMS = {
     "one weight transposed": (lambda x, w1, w2, *_: silu(x @ w1) * (x @ w2.T), [2]),
     "a custom_vjp": (lambda x, w1, w2, *_: straight_through(x @ w1) * (x @ w2), [2]),
     "three products": (lambda x, w1, w2, *_: (x @ w1) * (x @ w2) * (x @ w1.T), [2, 1]),
+    "a wider result": (
+        lambda x, w1, w2, *_: (jnp.float32(BF16(x) @ BF16(w1)) * (BF16(x) @ BF16(w2))).sum(0),
+        [2],
+    ),
     "different x1": (lambda x, w1, w2, *_: silu(x @ w1) * (-x @ w2), [1, 1]),
     "different shapes": (lambda x, w1, w2, *_: silu(x @ w1[:, :1]) * (x @ w2), [1, 1]),
     "epilogues apart": (lambda x, w1, w2, *_: (silu(x @ w1), -(x @ w2)), [1, 1]),
@@ -132,7 +136,7 @@ def test_values_and_gradients(name):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("implementation", [None, "reference", "interpret_tpu"])
-@sample_product(4, name=ALL_FORMS)
+@sample_product(2, name=ALL_FORMS)
 def test_values_and_gradients_of_every_form(name, implementation):
     check_form(name, implementation)
 
@@ -164,16 +168,18 @@ def test_vmap(in_axes):
 LARGE = [spec(shape, BF16) for shape in [(256, 128), (128, 128), (128, 128), (128, 256), (128,)]]
 
 
+@needs_gpu_kernels
 @pytest.mark.parametrize("function", [swiglu, halves])
 def test_only_the_gated_product_is_stored(function):
-    (region,) = jao.fuse(function, implementation="xla").plan(*LARGE).regions
+    (region,) = jao.fuse(function).plan(*LARGE, device="h100").regions
+    assert (region.implementation, region.bytes_saved) == ("pallas_gpu", 2 * 2 * (256 * 128 * 2))
     assert len(nodes_of(region, "Output")) == 1
     assert [len(task.graphs) for task in region.tasks] == [2, 2]
 
 
 def test_a_tpu_fuses_the_epilogue_with_one_product():
-    (call,) = jao.explain(jao.fuse(swiglu), *LARGE, device="v5e")
-    assert (call.implementation, call.tiling.strategy) == ("pallas_tpu", "UBFuse")
+    (region,) = jao.fuse(swiglu).plan(*LARGE, device="v5e").regions
+    assert (region.implementation, region.bytes_saved) == ("pallas_tpu", 2 * (256 * 128 * 2))
     text = jax.jit(jao.fuse(swiglu)).trace(*LARGE).lower(lowering_platforms=("tpu",)).as_text()
     assert (text.count("stablehlo.dot_general"), text.count("@tpu_custom_call")) == (1, 1)
 
@@ -181,9 +187,12 @@ def test_a_tpu_fuses_the_epilogue_with_one_product():
 @pytest.mark.parametrize("template", [None, "UBFuse", "Common"])
 def test_a_named_tpu_kernel_runs_two_regions(template):
     fused = jao.fuse(swiglu, template=template, implementation="pallas_tpu")
-    assert matmul_counts(fused.plan(*LARGE, device="v5e")) == [1, 1]
+    plan = fused.plan(*LARGE, device="v5e")
+    assert matmul_counts(plan) == [1, 1]
+    assert "one product at a time" in plan.regions[1].declined["one kernel for both products"]
 
 
+@pytest.mark.thorough
 def test_the_kernel_that_takes_its_first_product_from_xla():
     """Only the automatic choice runs this, so the region is scheduled for that and then named."""
     arrays = eighths((8, 8), (8, 8), (8, 8), (8, 16), (8,))

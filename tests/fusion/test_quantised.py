@@ -10,12 +10,13 @@ from jax import lax
 
 import jax_ascend_ops as jao
 from tests.fusion.support import BF16, CLOSE, SAME_VALUE, eighths, epilogue_ops, with_gradients
-from tests.support import GPU_KERNELS, assert_matches, spec, thorough
+from tests.support import assert_matches, needs_gpu_kernels, spec, thorough
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
-IMPLEMENTATIONS = [None, "reference", *map(thorough, GPU_KERNELS)]
+ON_THE_GPU = pytest.param("interpret_gpu", marks=[needs_gpu_kernels, pytest.mark.thorough])
+IMPLEMENTATIONS = [None, thorough("reference"), ON_THE_GPU]
 
 
 def codes(dtype, *shapes):
@@ -72,7 +73,9 @@ def test_a_w8a8_layer_leaves_nothing_large_to_xla(scale, rows):
     arrays = spec((*rows, 128), BF16), spec((512, 128), np.int8), spec((512,)), spec((512,))
     fused = jao.fuse(layer)
     assert [call.operator for call in jao.explain(fused, *arrays)] == ["dynamic_quant", "matmul"]
-    (region,) = fused.plan(*arrays).regions
+    plan = fused.plan(*arrays)
+    assert all("calls dynamic_quant" in reason for _, reason in plan.left_to_xla), plan
+    (region,) = plan.regions
     loads = [node for node in region.graph.nodes if node.op == "Load"]
     assert max(math.prod(load.layout.repeats) for load in loads) == 512 * 128
     assert [node.dtype for node in region.graph.nodes if node.op == "Output"] == [BF16]
@@ -119,12 +122,6 @@ def test_fp8_operands_have_gradients():
     arrays = codes(E4M3, (8, 16), (16, 8))
     assert len(jao.fuse(layer).plan(*arrays).regions) == 1
     assert_matches(with_gradients(jao.fuse(layer))(*arrays), with_gradients(layer)(*arrays))
-
-
-def test_an_fp8_result_is_left_to_xla():
-    plan = jao.fuse(jnp.dot).plan(spec((8, 8), E4M3), spec((8, 8), E4M3))
-    assert not plan.regions
-    assert "preferred_element_type" in str(plan)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, E4M3])

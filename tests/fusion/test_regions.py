@@ -24,7 +24,7 @@ from tests.fusion.support import (
     with_gradients,
 )
 from tests.sampling import sample_product
-from tests.support import TPU_KERNELS, assert_matches, thorough
+from tests.support import GPU_KERNELS, TPU_KERNELS, assert_matches, thorough
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
@@ -65,8 +65,8 @@ NOT_FUSED = [
     (lambda a, b: jnp.exp(a) @ b, "exp", "does not use the result of any region"),
     (lambda a, b: (a @ b).max(1), "reduce_max", "not one of the elementwise ops"),
     (lambda a, b: (y := a @ b) - y.max(), "sub", "not available until after"),
-    (lambda a, b: (a @ b).T + 1, "add", "only through other ops that are not fused"),
-    (lambda a, b: (a @ b)[None] + 1, "broadcast_in_dim", "cannot reshape or broadcast"),
+    (lambda a, b: (a @ b).max(1) + 1, "add", "only through other ops that are not fused"),
+    (lambda a, b: lax.broadcast(a @ b, [2]) + 1, "broadcast_in_dim", "cannot reshape or broadcast"),
     (lambda a, b: a[:1] @ b + a, "add", "shape (1, 8); got (8, 8)"),
     (lambda a, b: (a @ b).astype(jnp.float8_e4m3fn), "convert_element_type", "float8_e4m3fn"),
     (lambda a, b: lax.div((a @ b).astype(jnp.int32), np.int32(2)), "div", "float16; got int32"),
@@ -83,8 +83,8 @@ NOT_FUSED = [
     (lambda a, b: a[:, :0] @ b[:0] + 1, "dot_general", "empty"),
     (lambda a, b: jnp.einsum("mb,nb->bmn", a, b), "dot_general", "batch axes first"),
     (
-        lambda a, b: lax.scan(lambda x, _: (x @ b, None), a, length=2)[0],
-        "scan",
+        lambda a, b: lax.custom_linear_solve(lambda x: a @ x, b, lambda _, x: a.T @ x),
+        "custom_linear_solve",
         "apply fuse to its body",
     ),
     (lambda a, b: dense(a, b) + 1, "add", "a checkpoint or a custom derivative"),
@@ -95,9 +95,9 @@ NOT_FUSED = [
         "write more to memory",
     ),
     (
-        jax.checkpoint(shared_input, policy=jax.checkpoint_policies.dots_saveable),
-        "shared_input (checkpoint)",
-        "the checkpoint's policy",
+        lambda a, b: a.astype(jnp.float8_e5m2) @ b.astype(jnp.float8_e5m2),
+        "dot_general",
+        "got float8_e5m2 (preferred_element_type",
     ),
     (lambda a, b: add_70_times(a @ b), "add", "at most 64 ops"),
 ]
@@ -114,7 +114,49 @@ def test_unfused_ops_are_reported_and_still_run(function, op, reason):
     jax.tree.map(np.testing.assert_array_equal, fused(A, B), jax.jit(function)(A, B))
 
 
-def random_function(seed):
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda f, a, b: lax.scan(lambda x, _: (f(x, b), None), a, length=2)[0],
+        lambda f, a, b: lax.cond(a[0, 0] < 1, f, jnp.add, a, b),
+        lambda f, *x: jax.checkpoint(f, policy=jax.checkpoint_policies.dots_saveable)(*x),
+    ],
+    ids=["scan", "cond", "policy"],
+)
+def test_a_named_kernel_leaves_to_xla_what_it_cannot_run_in_a_body(call):
+    function, arrays = functools.partial(call, shared_input), (np.float16(A), np.float16(B))
+    fused = jao.fuse(function, implementation="pallas_tpu")
+    assert len(fused.plan(A, B, device="v5e").regions) == 1
+    assert not (plan := fused.plan(*arrays, device="v5e")).regions
+    assert "pallas_tpu cannot run it" in str(plan)
+    assert_matches(fused(*arrays), jax.jit(function)(*arrays))
+
+
+def plain_product(pick, a, b, *_):
+    return [pick([a, a.T]) @ pick([b, b.T, a])]
+
+
+def layer_products(pick, a, b, row, column, scalar):
+    """The two products of a gated layer, of separate or packed weights, and their own product."""
+    dtype = pick([jnp.bfloat16, jnp.int8, jnp.float8_e4m3fn, jnp.float8_e5m2])
+    x, w1, w2 = ((8 * each).astype(dtype) for each in (pick([a, a.T]), b, pick([a, b.T])))
+    if dtype != jnp.bfloat16:  # Their gradients would be rounded to 8 bits.
+        x, w1, w2 = lax.stop_gradient((x, w1, w2))
+
+    def dot(w):
+        return lax.dot(x, w, preferred_element_type=jnp.int32 if dtype == jnp.int8 else "float32")
+
+    def packed():
+        weight = pick([jnp.concatenate([w1, w2], 1), jnp.concatenate([w1, w2]).T])
+        return jnp.split(dot(weight), 2, 1)
+
+    scales = [lambda y: y / 64, lambda y: y * column * row / 16, lambda y: y * (column * row / 16)]
+    products = pick([packed, lambda: [dot(w1), dot(w2)]])()
+    gate, up = (pick(scales)(y.astype(jnp.float32)) for y in products[:: pick([1, -1])])
+    return [gate, up, pick([up, jax.nn.silu(gate + row) * up, up * jax.nn.relu(gate)])]
+
+
+def random_function(seed, products=plain_product):
     """Random matmuls and elementwise ops, as a function of a, b, a row, a column and a scalar."""
     unary = [jax.nn.relu, jax.nn.silu, jax.nn.gelu, jnp.tanh, jnp.abs, jax.nn.softplus, jax.nn.elu]
     unary += [functools.partial(jax.nn.gelu, approximate=False), lambda x: x.clip(-0.5, 1)]
@@ -128,12 +170,12 @@ def random_function(seed):
         def pick(options):
             return options[rng.integers(len(options))]
 
-        values = [pick([a, a.T]) @ pick([b, b.T, a])]
+        values = products(pick, a, b, *operands)
         for _ in range(rng.integers(3, 9)):
             x, kind = pick(values[-2:]), rng.random()
             if kind < 0.35:
                 values.append(pick(unary)(x))
-            elif kind < 0.9:
+            elif kind < 0.9 or products is not plain_product:
                 values.append(pick(binary)(x, pick([a, b, *operands, 0.5, *values])))
             else:
                 values.append(x @ b / 4)
@@ -142,8 +184,9 @@ def random_function(seed):
     return function
 
 
-def check_random_function(seed, implementation):
-    function, arrays = random_function(seed), eighths((8, 8), (8, 8), (8,), (8, 1), (), seed=seed)
+def check_random_function(seed, implementation, products=plain_product):
+    function = random_function(seed, products)
+    arrays = eighths((8, 8), (8, 8), (8,), (8, 1), (), seed=seed)
     fused = jao.fuse(function, implementation=implementation)
     assert_matches(with_gradients(fused)(*arrays), with_gradients(function)(*arrays), CLOSE)
 
@@ -159,3 +202,15 @@ def test_random_epilogues(seed, implementation):
 @sample_product(15, seed=range(10, 150))
 def test_more_random_epilogues(seed, implementation):
     check_random_function(seed, implementation)
+
+
+@sample_product(1, seed=range(10))
+def test_random_gated_and_quantised_layers(seed):
+    check_random_function(seed, None, layer_products)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("implementation", [None, "reference", *GPU_KERNELS, *TPU_KERNELS])
+@sample_product(2, seed=range(10, 40))
+def test_more_random_gated_and_quantised_layers(seed, implementation):
+    check_random_function(seed, implementation, layer_products)

@@ -100,8 +100,8 @@ class Region:
         """The part of `product_traffic` that is avoided when the region runs with this tiling."""
         if tiling.kernel_tiling is None or tiling.template is not Template.UBFuse:
             return 0
-        on_chip = self.products[-1:] if tiling.one_product_reason else self.products
-        return sum(map(self._traffic_of, on_chip))
+        by_xla = self._traffic_of(self.products[0]) if tiling.one_product_reason else 0
+        return self.product_traffic - by_xla
 
     def _traffic_of(self, product: Value) -> int:
         transfers = 1 if product in self.outputs else 2

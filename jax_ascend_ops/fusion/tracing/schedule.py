@@ -2,12 +2,12 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params, primitives
 
 from jax_ascend_ops.core.explain import equations_of
-from jax_ascend_ops.core.operator import Request
+from jax_ascend_ops.core.operator import Call, Request
 from jax_ascend_ops.fusion import ops
 from jax_ascend_ops.fusion.operator import MATMUL
 from jax_ascend_ops.fusion.partitioner import Template
@@ -43,17 +43,6 @@ class Schedule:
     reasons: dict[Step, str] = dataclasses.field(default_factory=dict)
     has_unreachable_matmul: bool = False
 
-    def walk(self) -> Iterator[Region | tuple[Step, str]]:
-        """Yields each region, and each other step with its reason, in nested schedules too."""
-        for item in self.items:
-            if isinstance(item, Region):
-                yield item
-            elif item in self.nested:
-                for nested in self.nested[item]:
-                    yield from nested.walk()
-            else:
-                yield item, self.reasons[item]
-
 
 def make_schedule(
     jaxpr: AnyJaxpr,
@@ -68,7 +57,9 @@ def make_schedule(
         is_optional: Whether any matmul that a named kernel cannot run is left to XLA, as in the
             body of a loop. Otherwise only an 8-bit one is.
     """
-    program = rewrites.bring_epilogues_to_matmuls(flatten(jaxpr))
+    program = flatten(jaxpr)
+    if template is not Template.Fixpip:
+        program = rewrites.bring_epilogues_to_matmuls(program)
     refused: dict[Step, str] = {}
     while True:
         scheduler = _Scheduler(program, template, request, is_optional, refused)
@@ -146,6 +137,8 @@ class _Scheduler:
             reason = "contains a call of fuse or matmul, which has its own plan"
         elif drafts := [self._draft_of[value] for value in step.inputs if value in self._draft_of]:
             reason = self._extend_region(max(drafts, key=lambda draft: draft.stage), step)
+        elif (name := _other_operator_in(step)) is not None:
+            reason = f"calls {name}, which chooses its own implementation; see explain"
         elif not self._nested_results.isdisjoint(step.inputs):
             reason = (
                 "the matmul is inside a loop, a branch, a checkpoint or a custom derivative, "
@@ -197,14 +190,16 @@ class _Scheduler:
             return Region(*parts, fold_outer_ops=False)
         return region
 
+    def _twins_read_by(self, draft: _Draft) -> list[_Draft]:
+        """The earlier regions that this one's epilogue reads, and whose matmul has the same x1."""
+        operands = (value for each in draft.epilogue for value in each.step.inputs)
+        sources = dict.fromkeys(self._draft_of[x] for x in operands if x.producer in self._fused)
+        return [x for x in sources if x is not draft and gating.are_twins(*x.dots, *draft.dots)]
+
     def _join_with_twin(self, second: _Draft) -> None:
-        """Makes one region of two, if this one's epilogue reads a matmul of the same x1."""
-        operands = (value for each in second.epilogue for value in each.step.inputs)
-        sources = [self._draft_of[x] for x in operands if x.producer in self._fused]
-        for first in dict.fromkeys(sources):
+        """Makes one region of this one and a twin, if there is one that has not been joined."""
+        for first in filter(self._regions.__contains__, self._twins_read_by(second)):
             dots, epilogue = first.dots + second.dots, first.epilogue + second.epilogue
-            if first is second or first not in self._regions or not gating.are_twins(*dots):
-                continue
             stage = self._common_stage(first, second)
             if stage is None or not gating.can_share_epilogue(dots, epilogue):
                 continue
@@ -304,7 +299,7 @@ class _Scheduler:
 
         XLA merges such a step into its consumers, so that its result is never stored. This applies
         to a final step that only widens, or whose operands are stored anyway, like `y * y` in a
-        norm. It applies to the whole epilogue if that would store more bytes than the product has.
+        norm. It applies to the whole epilogue if it would store more bytes than the products have.
         """
         inside = set(draft.steps)
         on_chip = {value for step in inside for value in step.outputs}
@@ -329,7 +324,8 @@ class _Scheduler:
             if is_final and (widens or operands_are_stored) and not need_buffers(step.outputs):
                 unfuse(each)
         stored = self._stored_values(draft.steps)
-        stores_more = _bytes_per_element(stored) > _bytes_per_element(draft.dots[0].outputs)
+        products = draft.dots[0].outputs * (2 if self._twins_read_by(draft) else 1)
+        stores_more = _bytes_per_element(stored) > _bytes_per_element(products)
         if stores_more and not need_buffers(stored):
             for each in draft.epilogue[::-1]:
                 unfuse(each)
@@ -343,6 +339,13 @@ def _contains(step: Step, predicate: Callable[[JaxprEqn], bool]) -> bool:
     """Whether the predicate holds for any equation that is nested in the step."""
     bodies = jaxprs_in_params(step.params)
     return any(predicate(equation) for body in bodies for equation in equations_of(body))
+
+
+def _other_operator_in(step: Step) -> str | None:
+    """The name of an operator of this library, such as a quantiser, that the step calls."""
+    nested = (each for body in jaxprs_in_params(step.params) for each in equations_of(body))
+    found = (each.params.get("call") for each in (step.equation, *nested))
+    return next((call.operator.name for call in found if isinstance(call, Call)), None)
 
 
 def _is_operator_call(equation: JaxprEqn) -> bool:

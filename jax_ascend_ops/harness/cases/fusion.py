@@ -51,6 +51,49 @@ def _swiglu(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> ja
     return (jax.nn.silu(x @ gate) * (x @ up)) @ down
 
 
+def _gated(
+    x: jax.Array, gate: jax.Array, up: jax.Array, gate_bias: jax.Array, up_bias: jax.Array
+) -> jax.Array:
+    return (x @ up + up_bias[None]) * jax.nn.silu(x @ gate + gate_bias[None])
+
+
+def _gated_by_another_input(x: jax.Array, z: jax.Array, w: jax.Array) -> jax.Array:
+    """The matmuls do not share their x1, so they stay two regions."""
+    return jax.nn.silu(z @ w) * (x @ w)
+
+
+def _packed(x: jax.Array, w: jax.Array) -> jax.Array:
+    gate, up = jnp.split(x @ w, 2, axis=-1)
+    return jax.nn.silu(gate) * up
+
+
+def _sums(q: jax.Array, w: jax.Array) -> jax.Array:
+    dtype = jnp.int32 if q.dtype == jnp.int8 else jnp.float32
+    return jnp.dot(q, w.T, preferred_element_type=dtype)
+
+
+def _scaled_layer(
+    q: jax.Array, w: jax.Array, q_scale: jax.Array, w_scale: jax.Array, bias: jax.Array
+) -> jax.Array:
+    scale = q_scale[:, None] * w_scale[None]
+    return jax.nn.relu(_sums(q, w).astype(jnp.float32) * scale + bias[None])
+
+
+def _quantised(
+    q: jax.Array, w: jax.Array, *floats: jax.Array, implementation: RequestedImplementation
+) -> tuple[jax.Array, jax.Array]:
+    """An 8-bit layer, and its bare sums.
+
+    `fuse` leaves the layer to XLA if the named kernel lacks the dtype. `matmul` then raises, so
+    that the kernel is not reported to have passed.
+    """
+    if implementation == "reference":
+        sums = _sums(q, w)
+    else:
+        sums = matmul(q, w, transpose_x2=True, implementation=implementation)
+    return _fused(_scaled_layer)(q, w, *floats, implementation=implementation), sums
+
+
 def _batched(
     x: jax.Array, w: jax.Array, row: jax.Array, column: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
@@ -116,6 +159,25 @@ def _case(
         differentiable=tuple(range(len(shapes))),
         gradient_tolerance=Tolerance(ulps=8, absolute=16 * tolerance.absolute),
         transformed=transformed,
+    )
+
+
+def _quantised_case(dtype: DTypeLike, largest_code: int) -> Case:
+    """Its sums are exact, even in the narrow accumulators of FP8 tensor cores."""
+    m, n, k = 72, 128, 256
+
+    def draw(rng: np.random.Generator) -> list[np.ndarray]:
+        codes = [rng.integers(-largest_code, largest_code + 1, (rows, k)) for rows in (m, n)]
+        floats = _draw_eighths(rng, [(m,), (n,), (n,)], np.float32)
+        return [*(x.astype(dtype) for x in codes), *floats]
+
+    return Case(
+        f"scales, bias, relu, {np.dtype(dtype)}",
+        _quantised,
+        draw,
+        tolerance=Tolerance(ulps=1),
+        differentiable=(2, 3, 4),
+        gradient_tolerance=Tolerance(ulps=8, absolute=2**-12 * largest_code**2),
     )
 
 
@@ -266,6 +328,16 @@ SUITES = [
                 [(2, 64, 64), (2, 128, 64), (1, 1, 128), (2, 64, 1)],
                 _BF16,
             ),
+            _case("gated", _fused(_gated), [(72, 64), (64, 128), (64, 128), (128,), (128,)], _BF16),
+            _case(
+                "gated by another input",
+                _fused(_gated_by_another_input),
+                [(2, 32, 64), (2, 32, 64), (64, 64)],
+                np.float16,
+            ),
+            _case("packed gate and up", _fused(_packed), [(2, 32, 64), (64, 256)], _BF16),
+            _quantised_case(np.int8, 127),
+            _quantised_case(jnp.float8_e4m3fn, 2),
         ],
         _FUSE_WORKLOADS,
         {
