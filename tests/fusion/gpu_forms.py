@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -94,13 +95,14 @@ class Form:
         return draw(x1), list(map(draw, x2s)), list(map(draw, operands))
 
     def expected(self, x1, x2s, operands):
-        x1 = np.float64(x1) if self.layout[0] == "k" else np.float64(x1).swapaxes(-1, -2)
-        x2s = [np.float64(x).swapaxes(-1, -2) if self.layout[1] == "k" else x for x in x2s]
+        x1, x2s, operands = jax.tree.map(lambda x: x.astype(np.float64), (x1, x2s, operands))
+        x1 = x1 if self.layout[0] == "k" else x1.swapaxes(-1, -2)
+        x2s = [x.swapaxes(-1, -2) if self.layout[1] == "k" else x for x in x2s]
         sums = [
-            x1 @ np.float64(x2[..., start : start + self.n])
+            x1 @ x2[..., start : start + self.n]
             for x2, start in zip(self._for_each_product(x2s), self.columns, strict=True)
         ]
-        y = _formula(np, sums, list(map(np.float64, operands))).reshape(-1, self.m, self.n)
+        y = _formula(np, sums, operands).reshape(-1, self.m, self.n)
         return [(y.clip(-128, 127) if dtype == INT8 else y).astype(dtype) for dtype in self.results]
 
     def _for_each_product(self, x2s):
