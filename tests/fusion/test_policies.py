@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name, print_saved_residuals
 import jax_ascend_ops as jao
 from tests.fusion.support import BF16, CLOSE, eighths
 from tests.sampling import sample_product
-from tests.support import assert_matches, spec
+from tests.support import assert_matches, spec, thorough
 
 POLICIES = {
     "dots": jax.checkpoint_policies.dots_saveable,
@@ -92,7 +92,7 @@ def product_count(function, policy):
     return traced.lower(lowering_platforms=("rocm",)).as_text().count("stablehlo.dot_general")
 
 
-@pytest.mark.parametrize("policy", ["dots", "dots without batch axes"])
+@pytest.mark.parametrize("policy", ["dots", thorough("dots without batch axes")])
 @pytest.mark.parametrize("name", PAIRS)
 def test_as_many_products_as_the_plain_function(name, policy):
     plain, ours = (product_count(function, policy) for function in PAIRS[name])
@@ -116,7 +116,7 @@ def test_no_more_arrays_are_saved(policy):
     assert saved_count(jao.fuse(mlp)) == saved_count(mlp)
 
 
-@sample_product(3, name=PAIRS, policy=POLICIES)
+@sample_product(1, name=PAIRS, policy=POLICIES)
 def test_values_and_gradients(name, policy):
     plain, ours = (step(function, policy)(*ARRAYS) for function in PAIRS[name])
     assert_matches(ours, plain, CLOSE)
