@@ -21,7 +21,14 @@ from tests.fusion.support import (
     with_gradients,
 )
 from tests.sampling import sample_product
-from tests.support import assert_matches, needs_gpu_kernels, on_cpu_only, spec, thorough
+from tests.support import (
+    GPU_KERNELS,
+    assert_matches,
+    needs_gpu_kernels,
+    on_cpu_only,
+    spec,
+    thorough,
+)
 
 pytestmark = pytest.mark.usefixtures("no_races")
 relu, silu = jax.nn.relu, jax.nn.silu
@@ -63,6 +70,7 @@ def packed(v, w, u, b):
     return glu(w @ v + b)
 
 
+ELU = "gt gt select_n expm1 mul select_n"
 # Each function, the `epilogue_ops` of its plan, and how many transposes are left to XLA.
 FORMS = {
     "one vmap": (mapped(mlp, 1), ["add max", "add"], 0),
@@ -74,8 +82,8 @@ FORMS = {
         0,
     ),
     "a custom_vjp before the transpose": (
-        mapped(lambda v, w, u, b: jax.checkpoint(jnp.sin)(straight_through(w @ v)) * b),
-        ["round sin mul"],
+        mapped(lambda v, w, u, b: relu(straight_through(w @ v)) * b),
+        ["round max mul"],
         0,
     ),
     "gated": (mapped(gated), ["logistic mul mul", ""], 1),
@@ -85,6 +93,7 @@ FORMS = {
         0,
     ),
     "new axes": (lambda x, w, u, b: straight_through((x @ u)[None] + b), ["add round"], 0),
+    "a checkpoint": (lambda x, w, u, b: jax.checkpoint(jax.nn.elu)((x @ u).ravel()), [ELU], 0),
     "heads": (
         lambda x, w, u, b: relu((x @ u + b).reshape(2, 3, 5, 2).transpose(0, 2, 1, 3) / 2),
         ["add div max"],
@@ -102,6 +111,16 @@ FORMS = {
     ),
     "split": (lambda x, w, u, b: glu(x @ u + b), ["add logistic mul add mul"], 0),
     "slices": (lambda x, w, u, b: sliced_glu(x @ w.T * 2), ["mul logistic mul mul mul"], 0),
+    "split after a reshape": (
+        lambda x, w, u, b: glu((x.reshape(6, 4) @ u).reshape(2, 3, 10) + b) * b[:5],
+        ["add logistic mul add mul mul"],
+        0,
+    ),
+    "halves that XLA merges into a reduction": (
+        lambda x, w, u, b: glu((x.astype(BF16) @ u.astype(BF16)).astype(jnp.float32)).sum(),
+        [""],
+        0,
+    ),
     "split under vmap": (mapped(packed), ["add logistic mul add mul"], 0),
     "slices under vmap": (
         mapped(lambda v, w, u, b: u[:, :5] @ sliced_glu(w @ v), 1),
@@ -184,6 +203,18 @@ def test_vmap_of_a_fused_layer(layer, depth, implementation):
     assert_matches(got, expected, CLOSE)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("implementation", GPU_KERNELS)
+@sample_product(1, layer=[mlp, packed], fuse_first=[False, True])
+def test_a_mapped_layer_in_the_gpu_kernel(layer, fuse_first, implementation):
+    arrays = [np.sign(x) for x in eighths((2, 32, 64), (128, 64), (64, 128), (128,), dtype=BF16)]
+    arrays[0] /= 16
+    fuse = functools.partial(jao.fuse, template="UBFuse", implementation=implementation)
+    fused = mapped(fuse(layer)) if fuse_first else fuse(mapped(layer))
+    expected = mapped(layer)(*map(np.float32, arrays))
+    np.testing.assert_allclose(np.float32(fused(*arrays)), expected, rtol=2**-6, atol=2**-6)
+
+
 @pytest.mark.parametrize("axes", [(0, None), (0, 0), (None, 0)])
 def test_vmap_of_a_mapped_layer_over_weights_too(axes):
     def layer(v, w):
@@ -255,6 +286,7 @@ def random_function(seed):
             if x.shape[-1] % 4 or rng.random() < 0.4:
                 return silu(project(x)) * project(x)
             h = jnp.concatenate([w, u]) @ x if x.shape == (4,) else project(x)
+            h = pick([h, h, h.reshape(1, -1, h.shape[-1])])
             return pick([glu, sliced_glu])(h + b[0] * jnp.arange(h.shape[-1]) if seed % 2 else h)
 
         def combine(x):

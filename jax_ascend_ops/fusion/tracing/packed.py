@@ -13,7 +13,7 @@ from jax_ascend_ops.fusion.tracing import relayout, rules
 from jax_ascend_ops.fusion.tracing.editor import Editor
 from jax_ascend_ops.fusion.tracing.program import Step, Value
 from jax_ascend_ops.fusion.tracing.region import EpilogueStep
-from jax_ascend_ops.fusion.tracing.views import Transpose, before_broadcast, view_of
+from jax_ascend_ops.fusion.tracing.views import Reshape, Transpose, before_broadcast, view_of
 
 
 @dataclasses.dataclass
@@ -25,6 +25,7 @@ class PackedProjection:
         splits: The `split`, or the `slice`s.
         halves: The values that hold the first half, and those that hold the second.
         axis: The product's axis that is split.
+        reshape: A reshape of the rows just before the split, or None.
     """
 
     dot: Step
@@ -32,6 +33,7 @@ class PackedProjection:
     splits: list[Step]
     halves: tuple[list[Value], list[Value]]
     axis: int
+    reshape: Reshape | None
 
     @property
     def splits_columns(self) -> bool:
@@ -49,23 +51,31 @@ def find(editor: Editor, dot: Step) -> PackedProjection | None:
     # A custom derivative may mix the two halves, so it cannot be applied to each.
     if len(escaping) != 1 or editor.is_result(escaping[0]) or any(x.is_wrapper for x in steps):
         return None
+    operands = {x for step in steps for x in step.inputs}.difference(values)
     splits, shape = editor.consumers(escaping[0]), escaping[0].aval.shape
+    if any(x.aval.ndim > 1 and before_broadcast(x)[1] == shape for x in operands):
+        return None  # Its halves would be copies, as large as those of the product.
+    view, reshape = view_of(splits[0]), None
+    if len(splits) == 1 and isinstance(view, Reshape) and view.after[-1] == shape[-1]:
+        if editor.is_result(splits[0].outputs[0]):
+            return None
+        reshape, shape, splits = view, view.after, editor.consumers(splits[0].outputs[0])
     pieces: dict[object, list[Value]] = {}
     for step in splits:
         if not (bounds := relayout.slice_bounds(step)):
             return None
         for value, (start, limit) in zip(step.outputs, bounds, strict=True):
             pieces.setdefault((tuple(start), tuple(limit)), []).append(value)
-    operands = {x for step in steps for x in step.inputs}.difference(values)
-    if any(x.aval.ndim > 1 and before_broadcast(x)[1] == shape for x in operands):
-        return None  # Its halves would be copies, as large as those of the product.
     for axis, extent in enumerate(shape):
         origin = (0,) * len(shape)
         first = origin, (*shape[:axis], extent // 2, *shape[axis + 1 :])
         second = (*origin[:axis], extent // 2, *origin[axis + 1 :]), shape
         if extent % 2 == 0 and pieces.keys() == {first, second}:
             halves = pieces[first], pieces[second]
-            found = PackedProjection(dot, steps, splits, halves, axis)
+            if reshape and axis != len(shape) - 1:
+                return None
+            product_axis = len(reshape.before) - 1 if reshape else axis
+            found = PackedProjection(dot, steps, splits, halves, product_axis, reshape)
             return found if _halves_meet(editor, found) else None
     return None
 
@@ -73,14 +83,31 @@ def find(editor: Editor, dot: Step) -> PackedProjection | None:
 def _halves_meet(editor: Editor, packed: PackedProjection) -> bool:
     """Whether one epilogue can combine the halves. If not, the weight's halves would be copied."""
     first, second = map(set, packed.halves)
-    after = relayout.followers(
-        editor, [*first, *second], lambda value: not relayout.waits_for(editor, value, packed.dot)
-    )
+    back = _reshape_of_half(packed).inverse
+
+    def can_join(operand: Value) -> bool:
+        is_late = relayout.waits_for(editor, operand, packed.dot)
+        return not is_late and relayout.is_free_operand(operand, back)
+
+    after = relayout.followers(editor, [*first, *second], can_join)
     for step in after:
         for derived in (first, second):
             derived.update(() if derived.isdisjoint(step.inputs) else step.outputs)
     size = 2 * len(packed.steps) + sum(len(EpilogueStep.of(step).inlined) for step in after)
-    return bool(first & second) and size <= rules.MAX_EPILOGUE_STEPS
+    # The scheduler leaves an epilogue to XLA if it would store more than a product, to no purpose.
+    stored = [value for value in first | second if editor.escapes(value, after)]
+    stored_bytes = sum(value.aval.dtype.itemsize for value in stored)
+    is_worthwhile = stored_bytes <= packed.dot.outputs[0].aval.dtype.itemsize or any(
+        editor.is_result(value) or any(map(relayout.is_matmul, editor.consumers(value)))
+        for value in first & second
+    )
+    return bool(first & second) and size <= rules.MAX_EPILOGUE_STEPS and is_worthwhile
+
+
+def _reshape_of_half(packed: PackedProjection) -> Reshape:
+    """From the shape of half the product to that of `halves`. They differ only after a reshape."""
+    after = packed.halves[0][0].aval.shape
+    return Reshape((*packed.reshape.before[:-1], after[-1]) if packed.reshape else after, after)
 
 
 def unpack(editor: Editor, packed: PackedProjection) -> list[Step]:
@@ -103,6 +130,10 @@ def unpack(editor: Editor, packed: PackedProjection) -> list[Step]:
                 new.get(x) or relayout.emit_operand(editor, step, x, take_half) for x in step.inputs
             ]
             result = new[step.outputs[0]] = relayout.emit_like(editor, step, operands)
+        if packed.reshape:
+            origin = packed.splits[0].inputs[0].producer
+            assert origin is not None
+            result = editor.emit(origin, _reshape_of_half(packed), result)
         for value in half:
             editor.replace(value, result)
     editor.remove_unused(packed.splits)

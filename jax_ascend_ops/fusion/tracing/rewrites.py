@@ -40,6 +40,8 @@ def _rewrite(editor: Editor, dot: Step) -> list[Step]:
     projection = packed.find(editor, dot)
     if projection and projection.splits_columns:
         return packed.unpack(editor, projection)
+    if projection and projection.reshape:
+        projection = None
     if swapped := _swap_operands(editor, dot, epilogue, projection):
         return swapped
     return [dot] if any(_delay_view(editor, dot, epilogue, x) for x in reversed(views)) else []
