@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.pallas.backends.cpu import loops, primitives, product
-from jax_ascend_ops.pallas.backends.cpu.launch import Stage, launch
+from jax_ascend_ops.pallas.backends.cpu.launch import Stage, View, launch
 from jax_ascend_ops.pallas.broadcasting import matrix_of, split
 from jax_ascend_ops.pallas.compat import pl
 from jax_ascend_ops.pallas.matmul.arithmetic import Epilogue
@@ -29,7 +29,7 @@ _EPILOGUE_ROWS = 2
 
 
 class _Arrays(NamedTuple):
-    """The kernel's arrays, each [matrices, rows, columns]. In a block, Refs to one matrix of each."""
+    """The arrays, each [matrices, rows, columns]. In a block, Refs to one matrix of each."""
 
     x1: Any
     x2s: Sequence[Any]
@@ -130,11 +130,15 @@ def matmul(
         [Stage(body, range(matrices * row_blocks * spans))],
         name="matmul",
         threads=tiling.threads,
-        inputs=[jax.tree.map(lambda x: x.reshape(-1, *x.shape[-2:]), given)],
+        inputs=[jax.tree.map(_as_matrices, given)],
         outputs=[[jax.ShapeDtypeStruct((matrices, m, n), each) for each in problem.result_dtypes]],
         contracts=True,
     )
     return results
+
+
+def _as_matrices(x: jax.Array) -> View:
+    return View(x.ravel(), (math.prod(x.shape[:-2]), *x.shape[-2:]), x.dtype)
 
 
 def _store_sums(sums: Any, added: Sequence[jax.Array], *, is_first: bool | jax.Array) -> None:
