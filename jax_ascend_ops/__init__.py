@@ -7,6 +7,8 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 from jax_ascend_ops import atb, elewise, fusion, optim, sharded, testing
+from jax_ascend_ops.attention.api import sparse_attention
+from jax_ascend_ops.attention.cache import LatentCache
 from jax_ascend_ops.bag.api import (
     embedding_bag,
     embedding_bag_sparse_grad,
@@ -24,11 +26,13 @@ from jax_ascend_ops.equality.api import tensor_equal
 from jax_ascend_ops.fusion.api import fuse, matmul
 from jax_ascend_ops.indexer.api import indexer_quant_cache, indexer_scores, lightning_indexer
 from jax_ascend_ops.indexer.cache import IndexerCache
+from jax_ascend_ops.indexer.sequences import slot_mapping
 from jax_ascend_ops.tables.api import EmbeddingTables
 
 __all__ = [
     "EmbeddingTables",
     "IndexerCache",
+    "LatentCache",
     "QuantizedTable",
     "UnsupportedError",
     "atb",
@@ -49,6 +53,8 @@ __all__ = [
     "optim",
     "pad_bags",
     "sharded",
+    "slot_mapping",
+    "sparse_attention",
     "tensor_equal",
     "testing",
     "use_cpu_kernels",

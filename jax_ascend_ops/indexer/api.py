@@ -9,7 +9,7 @@ from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.infer_shapes import with_shape_rule
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.core.types import Array, ArrayLike
-from jax_ascend_ops.indexer import checks, operator
+from jax_ascend_ops.indexer import checks, operator, sequences
 from jax_ascend_ops.indexer.cache import IndexerCache
 from jax_ascend_ops.indexer.formats import ElementFormat
 from jax_ascend_ops.indexer.quantiser import QuantMode
@@ -88,6 +88,7 @@ def indexer_scores(
     block_table: ArrayLike,
     lengths: ArrayLike,
     *,
+    query_lengths: ArrayLike | None = None,
     causal: bool = True,
     compress_ratio: int = 1,
     residual: ArrayLike | None = None,
@@ -107,9 +108,12 @@ def indexer_scores(
         cache: The keys.
         block_table: Integers `[B, blocks]`. Entries beyond a sequence's length may hold anything.
         lengths: Integers `[B]`, the number of keys L in each sequence.
-        causal: If true, the queries are a sequence's last Sq tokens, and query i sees only the
-            keys `j < (L * compress_ratio + residual - Sq + i + 1) // compress_ratio`. If false,
-            each query sees all L keys.
+        query_lengths: Integers `[B]` from 0 to Sq, the number of real queries n at the start of
+            each row. The rest are padding: whatever they hold, they see no key and have zero
+            gradients. None means n = Sq, which is wrong for a right-padded batch.
+        causal: If true, the real queries are a sequence's last n tokens, and query i sees only the
+            keys `j < (L * compress_ratio + residual - n + i + 1) // compress_ratio`. If false,
+            each of them sees all L keys.
         compress_ratio: How many tokens each cached key stands for, below 2^31.
         residual: How many tokens have not been compressed into a key yet: an integer or integers
             `[B]`, from 0 to `compress_ratio - 1`. None means 0.
@@ -124,7 +128,7 @@ def indexer_scores(
             the keys of a block outside the cache score NaN.
     """
     arguments, options = _check_score_arguments(
-        q, weights, cache, block_table, lengths, causal, compress_ratio, residual, top_k=None
+        q, weights, cache, block_table, lengths, query_lengths, causal, compress_ratio, residual
     )
     return operator.score(arguments, options=options, request=Request.of(implementation))
 
@@ -138,12 +142,15 @@ def lightning_indexer(
     lengths: ArrayLike,
     *,
     top_k: int,
+    query_lengths: ArrayLike | None = None,
     causal: bool = True,
     compress_ratio: int = 1,
     residual: ArrayLike | None = None,
     implementation: ImplementationName | None = None,
 ) -> jax.Array:
     """Finds the `top_k` keys that `indexer_scores` scores highest for each query.
+
+    It works through the queries a piece at a time, and so never holds all their scores.
 
     Args:
         q: The queries, `[B, Sq, H, head_dim]`, of any float dtype.
@@ -153,11 +160,13 @@ def lightning_indexer(
         lengths: Integers `[B]`, the number of keys in each sequence.
         top_k: How many positions to return for each query, up to 2^24. It may exceed the number
             of keys.
+        query_lengths: Integers `[B]`, the number of real queries at the start of each row, as in
+            `indexer_scores`. The others get only -1. A right-padded batch needs it.
         causal: Whether a query sees only the keys up to its own token, as in `indexer_scores`.
         compress_ratio: How many tokens each cached key stands for.
         residual: How many tokens have not been compressed into a key yet, as in `indexer_scores`.
         implementation: None to choose automatically, or "reference", "xla", "pallas_gpu", ...
-            A kernel computes only the scores, and XLA selects from them.
+            A GPU or TPU kernel computes only the scores, and XLA selects from them.
 
     Returns:
         int32 `[B, Sq, top_k]`: positions in the sequence, not slots. The best comes first, and on
@@ -169,9 +178,11 @@ def lightning_indexer(
     """
     top_k = checks.check_positive("top_k", top_k, checks.MAX_TOP_K)
     arguments, options = _check_score_arguments(
-        q, weights, cache, block_table, lengths, causal, compress_ratio, residual, top_k
+        q, weights, cache, block_table, lengths, query_lengths, causal, compress_ratio, residual
     )
-    return operator.score(arguments, options=options, request=Request.of(implementation))
+    return operator.select(
+        arguments, options=options, top_k=top_k, request=Request.of(implementation)
+    )
 
 
 def _check_score_arguments(
@@ -180,10 +191,10 @@ def _check_score_arguments(
     cache: object,
     block_table: object,
     lengths: object,
+    query_lengths: object,
     causal: object,
     compress_ratio: object,
     residual: object,
-    top_k: int | None,
 ) -> tuple[operator.ScoreArguments[Array], operator.ScoreOptions]:
     if not isinstance(cache, IndexerCache):
         raise TypeError(
@@ -196,11 +207,14 @@ def _check_score_arguments(
     lengths = inputs.as_integer_array("lengths", lengths)
     ratio = checks.check_positive("compress_ratio", compress_ratio, checks.MAX_COMPRESS_RATIO)
     checks.check_score_shapes(cache.head_dim, q.shape, weights.shape, table.shape, lengths.shape)
+    query_lengths = sequences.check_query_lengths(query_lengths, q.shape[0], q.shape[1])
     residual = checks.check_residual(residual, q.shape[0], ratio)
     checks.check_sequences(table, lengths, cache.num_blocks, cache.block_size)
     table, lengths = inputs.clip_before_narrowing(table), inputs.clip_before_narrowing(lengths)
     causal = inputs.as_flag("causal", causal)
     return (
-        operator.ScoreArguments(q, weights, cache._codes, cache._scales, table, lengths, residual),
-        operator.ScoreOptions(cache._quantiser, cache.block_size, causal, ratio, top_k),
+        operator.ScoreArguments(
+            q, weights, cache._codes, cache._scales, table, lengths, query_lengths, residual
+        ),
+        operator.ScoreOptions(cache._quantiser, cache.block_size, causal, ratio),
     )

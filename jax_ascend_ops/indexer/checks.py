@@ -351,10 +351,8 @@ def check_residual(residual: object, batch: Extent, compress_ratio: int) -> Arra
     return array
 
 
-def check_sequences(
-    block_table: Array, lengths: Array, num_blocks: Extent, block_size: int
-) -> None:
-    """Checks concrete lengths, and those entries of a concrete table that the lengths reach."""
+def check_span(block_table: Array, block_size: int) -> Extent:
+    """Returns the number of keys that a row of the table spans."""
     if (
         inputs.is_static(blocks := block_table.shape[1])
         and blocks * block_size > _MAX_SEQUENCE_KEYS
@@ -362,8 +360,16 @@ def check_sequences(
         raise ValueError(
             f"block_table must span fewer than 2^31 keys; got {blocks} blocks of {block_size}"
         )
+    return blocks * block_size
+
+
+def check_sequences(
+    block_table: Array, lengths: Array, num_blocks: Extent, block_size: int
+) -> None:
+    """Checks concrete lengths, and those entries of a concrete table that the lengths reach."""
+    span = check_span(block_table, block_size)
     known_lengths, table = inputs.concrete_values(lengths), inputs.concrete_values(block_table)
-    check_range("lengths", known_lengths, blocks * block_size + 1)
+    check_range("lengths", known_lengths, span + 1)
     if known_lengths is not None and table is not None and _any_out_of_range(table, num_blocks):
         in_use = np.arange(table.shape[1]) * block_size < known_lengths[:, None]
         check_range("block_table's entries in use", table[in_use], num_blocks)
@@ -397,10 +403,16 @@ def _score_extents_of_arguments(
     weights: object = ANY_RANK,
     block_table: object = ANY_RANK,
     lengths: object = ANY_RANK,
+    query_lengths: object = None,
     **_: object,
 ) -> Shape:
     given = {"q": q, "weights": weights, "block_table": block_table, "lengths": lengths}
-    return _score_extents(*(shapes.as_shape(name, x) for name, x in given.items()))
+    batch, *others = _score_extents(*(shapes.as_shape(name, x) for name, x in given.items()))
+    if query_lengths is not None:
+        shape = shapes.as_shape("query_lengths", query_lengths)
+        (rows,) = shapes.with_rank("query_lengths", shape, 1)
+        batch = shapes.common_extent("the batch size and the size of query_lengths", batch, rows)
+    return batch, *others
 
 
 def scores_shape_rule(

@@ -10,12 +10,19 @@ from jax.sharding import PartitionSpec
 
 from jax_ascend_ops.core import inputs, meshes
 from jax_ascend_ops.core.dispatch import compute
-from jax_ascend_ops.core.indexing import int32, iota, saturate_to_int32
+from jax_ascend_ops.core.implementations import REFERENCE
+from jax_ascend_ops.core.indexing import saturate_to_int32
 from jax_ascend_ops.core.operator import Operator, Request, TuningKey
+from jax_ascend_ops.core.pieces import Piece, Pieces, device_count, scan_pieces
+from jax_ascend_ops.core.tangents import tangent_of
 from jax_ascend_ops.core.types import Array
-from jax_ascend_ops.indexer import kernels, reference, xla
+from jax_ascend_ops.indexer import gradient, kernels, reference, sequences, xla
 from jax_ascend_ops.indexer.operands import ScoreInputs, WriteInputs, as_bytes, from_bytes
 from jax_ascend_ops.indexer.quantiser import Quantiser
+
+# What a piece of `select` may cost. The reference needs more, even for a single query.
+_PIECE = 2**23
+_REFERENCE_PIECE = 2**25
 
 WRITE = Operator(
     name="indexer_quant_cache",
@@ -127,78 +134,132 @@ class ScoreArguments(NamedTuple, Generic[_Leaf]):
     scales: _Leaf
     block_table: _Leaf
     lengths: _Leaf
+    query_lengths: _Leaf | None
     residual: _Leaf | None
 
 
 class ScoreOptions(NamedTuple):
-    """Its static arguments. `top_k` is None for the scores themselves."""
+    """Its static arguments."""
 
     quantiser: Quantiser
     block_size: int
     causal: bool
     compress_ratio: int
-    top_k: int | None
 
 
-def _limits(arguments: ScoreArguments[jax.Array], options: ScoreOptions) -> jax.Array:
-    """int32 [B, Sq]: how many keys each query sees. Traced values out of range are clipped."""
-    queries = arguments.q.shape[1]
-    capacity = arguments.block_table.shape[1] * options.block_size
-    lengths = jnp.clip(saturate_to_int32(arguments.lengths), 0, int32(capacity))[:, None]
-    residual = int32(0) if arguments.residual is None else saturate_to_int32(arguments.residual)
-    residual = jnp.clip(residual, 0, options.compress_ratio - 1).reshape(-1, 1)
-    if options.causal:
-        later_tokens = int32(queries) - 1 - iota(queries)
-    else:
-        later_tokens = jnp.zeros(queries, jnp.int32)
-    return jnp.maximum(lengths + (residual - later_tokens[None]) // options.compress_ratio, 0)
+def _operands(
+    arguments: ScoreArguments[jax.Array], options: ScoreOptions
+) -> ScoreInputs[jax.Array]:
+    q = arguments.q
+    limits = sequences.visible_counts(
+        arguments.lengths,
+        arguments.query_lengths,
+        queries=q.shape[1],
+        capacity=arguments.block_table.shape[1] * options.block_size,
+        causal=options.causal,
+        compress_ratio=options.compress_ratio,
+        residual=arguments.residual,
+    )
+    operands = ScoreInputs(
+        q=q.astype(jnp.float32) if q.dtype.itemsize > 4 else q,
+        weights=arguments.weights.astype(jnp.float32),
+        codes=arguments.codes,
+        scales=arguments.scales,
+        block_table=saturate_to_int32(arguments.block_table),
+        limits=limits,
+    )
+    return meshes.vary_together(operands)
 
 
 def _scores(operands: ScoreInputs[jax.Array], options: ScoreOptions, request: Request) -> jax.Array:
-    """The scores, whose derivative is always that of the reference."""
+    return compute(
+        SCORES, request, operands, quantiser=options.quantiser, block_size=options.block_size
+    )
 
-    def run(request: Request, operands: ScoreInputs[jax.Array]) -> jax.Array:
-        return compute(
-            SCORES, request, operands, quantiser=options.quantiser, block_size=options.block_size
+
+def _differentiable_scores(
+    operands: ScoreInputs[jax.Array], options: ScoreOptions, request: Request
+) -> jax.Array:
+    """The scores, with the derivative of the reference, which is taken in chunks of keys."""
+    if request.implementation is REFERENCE:
+        return _scores(operands, options, request)
+
+    @jax.custom_jvp
+    def scores(*arrays: jax.Array) -> jax.Array:
+        return _scores(ScoreInputs(*arrays), options, request)
+
+    def in_chunks(*arrays: jax.Array) -> jax.Array:
+        return gradient.scores_in_chunks(
+            ScoreInputs(*arrays),
+            quantiser=options.quantiser,
+            block_size=options.block_size,
+            keys=dict(request.knobs).get("keys"),
         )
 
-    if not request.interpreted:
-        return run(request, operands)
+    scores.defjvp(
+        lambda arrays, tangents: (scores(*arrays), tangent_of(in_chunks, arrays, tangents)),
+        symbolic_zeros=True,
+    )
+    return scores(*operands)
 
-    # An interpreted kernel is traced inline, and so bypasses the derivative that dispatch supplies.
-    interpreted = jax.custom_jvp(functools.partial(run, request))
 
-    @interpreted.defjvp
-    def _(
-        primals: tuple[ScoreInputs[jax.Array]], tangents: tuple[ScoreInputs[jax.Array]]
-    ) -> tuple[jax.Array, jax.Array]:
-        _, tangent = jax.jvp(functools.partial(run, Request("reference")), primals, tangents)
-        return interpreted(*primals), tangent
-
-    return interpreted(operands)
+def _by_query_spec(arguments: ScoreArguments[jax.Array]) -> PartitionSpec:
+    return PartitionSpec(*meshes.spec_of(arguments.q)[:2])
 
 
 @functools.partial(jax.jit, static_argnames=("options", "request"))
 def score(
     arguments: ScoreArguments[jax.Array], *, options: ScoreOptions, request: Request
 ) -> jax.Array:
-    """The scores, or with `options.top_k` the positions of the best."""
+    """float32 [B, Sq, keys]: the scores."""
 
     def run(arguments: ScoreArguments[jax.Array]) -> jax.Array:
-        q, limits = arguments.q, _limits(arguments, options)
-        operands = ScoreInputs(
-            q=q.astype(jnp.float32) if q.dtype.itemsize > 4 else q,
-            weights=arguments.weights.astype(jnp.float32),
-            codes=arguments.codes,
-            scales=arguments.scales,
-            block_table=saturate_to_int32(arguments.block_table),
-            limits=limits,
-        )
-        if options.top_k is None:
-            return _scores(operands, options, request)
-        with jax.debug_infs(False):  # The -inf of a masked key never reaches the caller.
-            scores = lax.stop_gradient(_scores(operands, options, request))
-            selection = request.for_step(BEST_POSITIONS)
-            return compute(BEST_POSITIONS, selection, scores, limits, top_k=options.top_k)
+        return _differentiable_scores(_operands(arguments, options), options, request)
 
-    return meshes.with_auto_axes(run, PartitionSpec(*meshes.spec_of(arguments.q)[:2]), arguments)
+    return meshes.with_auto_axes(run, _by_query_spec(arguments), arguments)
+
+
+def _selection_pieces(
+    operands: ScoreInputs[jax.Array], block_size: int, request: Request
+) -> Pieces:
+    """Costs are counted in elements of four bytes, and each stands for a few such temporaries."""
+    batch, queries, heads, width = operands.q.shape
+    keys = operands.block_table.shape[1] * block_size
+    if request.implementation is REFERENCE:  # It holds every key, and every head's products.
+        budget, per_sequence, per_query = _REFERENCE_PIECE, keys * width, keys * heads
+    else:  # A kernel may gather every key's scales.
+        budget, per_sequence, per_query = _PIECE, keys * operands.scales.shape[1], keys
+    return Pieces.within(
+        budget,
+        batch,
+        queries,
+        per_query=jax.core.max_dim(per_query, heads * width),
+        per_sequence=per_sequence,
+        devices=device_count(operands.q),
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("options", "top_k", "request"))
+def select(
+    arguments: ScoreArguments[jax.Array], *, options: ScoreOptions, top_k: int, request: Request
+) -> jax.Array:
+    """int32 [B, Sq, top_k]: the positions of the best scores, a piece of the queries at a time."""
+
+    def run(arguments: ScoreArguments[jax.Array]) -> jax.Array:
+        operands = lax.stop_gradient(_operands(arguments, options))
+
+        def select_piece(_: None, piece: Piece) -> tuple[None, jax.Array]:
+            (q, weights, limits), table = piece.by_query, piece.by_sequence
+            part = operands._replace(q=q, weights=weights, block_table=table, limits=limits)
+            scores, selection = _scores(part, options, request), request.for_step(BEST_POSITIONS)
+            return None, compute(BEST_POSITIONS, selection, scores, limits, top_k=top_k)
+
+        pieces = _selection_pieces(operands, options.block_size, request)
+        by_query = operands.q, operands.weights, operands.limits
+        _, blank = meshes.vary_together(
+            (operands, jnp.zeros((*operands.limits.shape, top_k), jnp.int32))
+        )
+        with jax.debug_infs(False):  # The -inf of a masked key never reaches the caller.
+            return scan_pieces(pieces, select_piece, None, blank, by_query, operands.block_table)[1]
+
+    return meshes.with_auto_axes(run, _by_query_spec(arguments), arguments)

@@ -223,8 +223,11 @@ def scores(operands: ScoreInputs[jax.Array], *, quantiser: Quantiser, block_size
     # Keys that no query sees are read as zeros, or a stale NaN would reach the gradients.
     slots = jnp.where(exists & visible.any(1), blocks * block_size + positions % block_size, -1)
     keys = read(operands.codes, operands.scales, slots, quantiser=quantiser)
-    logits = jnp.einsum("bqhd,bkd->bqhk", operands.q.astype(jnp.float32), keys, precision="highest")
-    totals = (operands.weights[..., None] * jax.nn.relu(logits)).sum(2)
+    # So are queries that see no key, such as padding, which may hold anything.
+    is_used = operands.limits[:, :, None] > 0
+    q = jnp.where(is_used[..., None], operands.q.astype(jnp.float32), 0)
+    logits = jnp.einsum("bqhd,bkd->bqhk", q, keys, precision="highest")
+    totals = (jnp.where(is_used, operands.weights, 0)[..., None] * jax.nn.relu(logits)).sum(2)
     # This is NaN for a visible key that does not exist, without making a NaN for any other.
     missing = jnp.where(visible & ~exists[:, None], int32(floats.bits_of(np.nan, np.float32)), 0)
     return jnp.where(visible, totals + floats.from_bits(missing, jnp.float32), -jnp.inf)

@@ -14,14 +14,16 @@ from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty, is_static
 from jax_ascend_ops.core.operator import Backend
-from jax_ascend_ops.core.types import ArrayType, Extent
+from jax_ascend_ops.core.types import ArrayType
 from jax_ascend_ops.indexer import reference
 from jax_ascend_ops.indexer.operands import ScoreInputs, WriteInputs, write_as_bytes
 from jax_ascend_ops.indexer.quantiser import MX_GROUP, Quantiser
+from jax_ascend_ops.indexer.sequences import slots_of
 
 WriteStrategy = Literal["short_rows", "long_rows", "groups", "groups_then_pack"]
 
 _SHORT_ROW = 8 * MX_GROUP
+_KEY_MULTIPLE = 64  # A chunk of scores is a whole number of vectors wide.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,12 +121,12 @@ def _read(
 
 @dataclasses.dataclass(frozen=True)
 class ScoreChunks:
-    """A loop scores `blocks` cache blocks of each sequence a step, up to the longest sequence."""
+    """A loop scores `keys` keys of each sequence a step, up to the longest sequence."""
 
-    blocks: int
+    keys: int
 
     def __repr__(self) -> str:
-        return f"blocks_per_step={self.blocks}"
+        return f"keys_per_step={self.keys}"
 
 
 def _score_tiling(
@@ -133,27 +135,17 @@ def _score_tiling(
     *,
     quantiser: Quantiser,
     block_size: int,
-    blocks: int | None = None,
+    keys: int | None = None,
 ) -> ScoreChunks:
     batch, queries, heads, width = operands.q.shape
-    if blocks is None and is_static(*operands.q.shape):
+    if keys is None and is_static(*operands.q.shape):
         # On a CPU, a step's keys and products should stay in the processor's caches. Elsewhere
         # each step launches kernels, so fewer and larger steps are better.
         elements = 2**20 if device.platform == "cpu" else 2**24
         per_key = max(batch * (queries * heads + width), 1)
-        blocks = max(elements // per_key // block_size, 1)
-    blocks, table_width = blocks or max(1024 // block_size, 1), operands.block_table.shape[1]
-    return ScoreChunks(min(blocks, table_width) if is_static(table_width) else blocks)
-
-
-def _slots_of(
-    blocks: jax.Array, block_size: int, slot_count: Extent
-) -> tuple[jax.Array, jax.Array]:
-    """The slots [B, n · block_size] of blocks [B, n], and whether each is inside the cache."""
-    exists = (blocks >= 0) & (blocks < int32(slot_count // block_size))
-    slots = jnp.where(exists, blocks, 0)[:, :, None] * block_size + iota(block_size)[None, None]
-    shape = (blocks.shape[0], blocks.shape[1] * block_size)
-    return slots.reshape(shape), jnp.repeat(exists, block_size, axis=1)
+        keys = max(elements // per_key // _KEY_MULTIPLE, 1) * _KEY_MULTIPLE
+    keys, span = keys or 1024, operands.block_table.shape[1] * block_size
+    return ScoreChunks(min(keys, span) if is_static(span) else keys)
 
 
 def _scores(
@@ -161,28 +153,30 @@ def _scores(
 ) -> jax.Array:
     q, weights, codes, scales, block_table, limits = operands
     batch, queries, heads, width = q.shape
-    table_width = block_table.shape[1]
-    if is_empty(*q.shape, table_width):
+    span = block_table.shape[1] * block_size
+    if is_empty(*q.shape, span):
         return reference.scores(operands, quantiser=quantiser, block_size=block_size)
-    count = jax.core.min_dim(chunks.blocks, table_width)
+    count = jax.core.min_dim(chunks.keys, span)
     flat_q = q.astype(jnp.float32).reshape(batch, queries * heads, width)
 
     def score_chunk(step: jax.Array, scores: jax.Array) -> jax.Array:
         # The last chunk overlaps the one before it, so that all have the same size.
-        first = jnp.minimum(step * chunks.blocks, int32(table_width - count))
-        blocks = lax.dynamic_slice_in_dim(block_table, first, count, axis=1)
-        slots, exists = lax.optimization_barrier(_slots_of(blocks, block_size, codes.shape[0]))
+        first = jnp.minimum(step * chunks.keys, int32(span - count))
+        positions = first + iota(count)
+        slots = slots_of(block_table, positions, block_size, codes.shape[0] // block_size)
+        slots = lax.optimization_barrier(slots)
         keys = quantiser.dequantise(take(codes, slots), take(scales, slots))
         logits = jnp.einsum("bmd,bkd->bmk", flat_q, keys, precision="highest")
-        logits = jnp.maximum(logits.reshape(batch, queries, heads, -1), 0)
+        logits = jnp.maximum(logits.reshape(batch, queries, heads, count), 0)
         chunk = jnp.einsum("bqh,bqhk->bqk", weights, logits, precision="highest")
-        visible = first * block_size + iota(slots.shape[1])[None, None] < limits[:, :, None]
-        chunk = jnp.where(visible, jnp.where(exists[:, None], chunk, jnp.nan), -jnp.inf)
-        return lax.dynamic_update_slice_in_dim(scores, chunk, first * block_size, axis=2)
+        visible = positions[None, None] < limits[:, :, None]
+        chunk = jnp.where(visible, jnp.where(slots[:, None] >= 0, chunk, jnp.nan), -jnp.inf)
+        return lax.dynamic_update_slice_in_dim(scores, chunk, first, axis=2)
 
-    steps = -(-limits.max() // (chunks.blocks * block_size))
-    masked = jnp.full((batch, queries, table_width * block_size), -jnp.inf, jnp.float32)
-    return threaded_loop(steps, score_chunk, masked)
+    steps = -(-limits.max() // chunks.keys)
+    return threaded_loop(
+        steps, score_chunk, jnp.full((batch, queries, span), -jnp.inf, jnp.float32)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -207,6 +201,10 @@ def _best_positions(
     tiling: SelectionTiling, scores: jax.Array, limits: jax.Array, *, top_k: int
 ) -> jax.Array:
     """Both strategies keep ties in order, so masked keys come after all visible ones."""
+    if not is_static(keys := scores.shape[2]):
+        # An export cannot be called if it has a top_k of a symbolic size in a `threaded_loop`.
+        padding = (0, 0), (0, 0), (0, jax.core.max_dim(keys, top_k) - keys)
+        scores = jnp.pad(scores, padding, constant_values=-jnp.inf)
     count = jax.core.min_dim(top_k, scores.shape[2])
     # Both order floats by their bits, which would put a negative NaN behind the masked keys.
     scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)

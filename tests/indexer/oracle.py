@@ -114,3 +114,16 @@ def scores(q, weights, keys, block_size, table, lengths, causal=True, compress_r
             key = keys[slot] if 0 <= slot < len(keys) else np.full(keys.shape[1], np.nan)
             result[b, i, j] = weights[b, i] @ np.maximum(q[b, i].astype(np.float64) @ key, 0)
     return result
+
+
+def best_positions(scores, top_k):
+    """The positions of the `top_k` highest finite scores, and then -1."""
+    order = np.argsort(-scores, kind="stable")[..., :top_k]
+    return np.where(np.isinf(np.take_along_axis(scores, order, -1)), -1, order)
+
+
+def gradients(q, weights, keys, cotangent):
+    """Those of q and weights, for keys [B, keys, d] and a cotangent that is 0 at masked keys."""
+    logits = np.einsum("bqhd,bkd->bqhk", q, keys)
+    active = (logits > 0) * cotangent[:, :, None]
+    return np.einsum("bqh,bqhk,bkd->bqhd", weights, active, keys), (logits * active).sum(3)

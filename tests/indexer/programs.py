@@ -31,8 +31,10 @@ BLOCK_SIZE, HEAD_DIM, HEADS, TOP_K = 4, 32, 3, 6
 # Which check cases the kernels support.
 
 
-def write_supported(codes, scales, x, slots, *, max_head_dim):
-    return x.shape[-1] <= max_head_dim
+def write_supported(*arrays, max_head_dim):
+    *stored, x, _ = arrays
+    is_latent = len(stored) == 1  # A LatentCache is written in rows of 128, whatever its width.
+    return is_latent or x.shape[-1] <= max_head_dim
 
 
 def scores_supported(q, weights, codes, scales, *lists, block_multiple, head_dims):
@@ -203,6 +205,7 @@ def draw_reader_call(draw, reader, **attributes):
         "cache": draw_codes(draw),
         "block_table": spec((batch, draw(EXTENTS)), jnp.int32),
         "lengths": spec((batch,), jnp.int32),
+        "query_lengths": spec((batch,), jnp.int32),
     }
     return ShapeCall(function, arrays, attributes)
 
@@ -261,6 +264,12 @@ OPERATORS = [
         draw_shape_call=lambda draw: draw_reader_call(
             draw, jao.lightning_indexer, top_k=draw(EXTENTS) + 1
         ),
-        shape_examples=[({"q": (-2,), "lengths": (3,), "top_k": 9}, {"y": (3, -1, 9)})],
+        shape_examples=[
+            ({"q": (-2,), "lengths": (3,), "top_k": 9}, {"y": (3, -1, 9)}),
+            ({"q": (-2,), "query_lengths": (3,), "top_k": 9}, {"y": (3, -1, 9)}),
+        ],
+        shape_errors=[
+            ({"q": (2, 1, 4, 32), "query_lengths": (3,), "top_k": 9}, "query_lengths must agree")
+        ],
     ),
 ]

@@ -49,7 +49,7 @@ def expected_scores(q, weights, keys, **mask):
 
 
 @pytest.mark.parametrize(
-    "implementation", ["reference", pytest.param(tiled("xla", blocks=2), id="xla in three chunks")]
+    "implementation", ["reference", pytest.param(tiled("xla", keys=7), id="xla in three chunks")]
 )
 @pytest.mark.parametrize(
     ("mode", "element_format"),

@@ -63,6 +63,30 @@ def _typed_write_case() -> Case:
     return Case(f"{case.name}, FP8", case.function, make)
 
 
+def _latent_write_case(dtype: DTypeLike, latent_dim: int, rope_dim: int) -> Case:
+    """The write of a `LatentCache` that is in use, from its bytes and back to them."""
+    slot_bytes = latent_dim + latent_dim // 32 + 2 * rope_dim
+
+    def make(rng: np.random.Generator) -> list[np.ndarray]:
+        x = rng.standard_normal((7, latent_dim + rope_dim)) * 10 ** rng.uniform(-5, 3, (7, 1))
+        x[1], x[2, 5], x[3, 40], x[5, -1] = 0, np.inf, np.nan, np.nan
+        slots = rng.permutation(np.arange(20, dtype=np.int32))[:7]
+        slots[4] = -1
+        return [rng.integers(0, 0x60, (4, 5, slot_bytes), np.uint8), x.astype(dtype), slots]
+
+    def function(
+        data: jax.Array,
+        x: jax.Array,
+        slots: jax.Array,
+        *,
+        implementation: ImplementationName | None,
+    ) -> jax.Array:
+        cache = jao.LatentCache.from_bytes(data, latent_dim=latent_dim, rope_dim=rope_dim)
+        return cache.write(x, slots, implementation=implementation).to_bytes()
+
+    return Case(f"LatentCache, {np.dtype(dtype)}[7, {latent_dim} + {rope_dim}]", function, make)
+
+
 _WRITE_CASES = [
     _write_case(1, "e4m3", jnp.bfloat16, 7, 128, transformed=True),
     _write_case(0, "e5m2", np.float16, 1, 32, spare=3, transformed=True),
@@ -75,6 +99,7 @@ _WRITE_CASES = [
     _write_case(1, "e4m3", jnp.bfloat16, 70, 128),
     _write_case(1, "e5m2", jnp.bfloat16, 5, 288),  # Wide enough for XLA's "long_rows".
     _write_case(3, "e2m1", jnp.bfloat16, 6, 128, ceil_scale=True),
+    _latent_write_case(jnp.bfloat16, 512, 64),
 ]
 
 
@@ -90,15 +115,24 @@ def _score_case(
     causal: bool = True,
     compress_ratio: int = 1,
     residual: int | None = None,
+    ragged: bool = False,
 ) -> Case:
-    """Two sequences of up to `blocks` blocks. With `top_k` it is a case of `lightning_indexer`."""
+    """Two sequences of up to `blocks` blocks. With `top_k` it is a case of `lightning_indexer`.
+
+    If `ragged`, the first sequence ends in padded queries that hold NaN.
+    """
 
     def make(rng: np.random.Generator) -> list[np.ndarray]:
         q = rng.standard_normal((2, queries, 3, width), np.float32)
         weights = rng.standard_normal((2, queries, 3), np.float32)
         block_table = rng.integers(0, 6, (2, blocks), np.int32)
         lengths = rng.integers(0, size * blocks + 1, 2, np.int32)
-        return [q, weights, *draw_cache(rng, 6, size, width, mode), block_table, lengths]
+        arrays = [q, weights, *draw_cache(rng, 6, size, width, mode), block_table, lengths]
+        if not ragged:
+            return arrays
+        real = rng.integers(1, queries)
+        q[0, real:], weights[0, real:] = np.nan, np.nan
+        return [*arrays, np.array([real, queries], np.int32)]
 
     indexer: Callable[..., jax.Array] = jao.indexer_scores
     if top_k:
@@ -114,16 +148,19 @@ def _score_case(
         scales: jax.Array,
         block_table: jax.Array,
         lengths: jax.Array,
+        query_lengths: jax.Array | None = None,
         *,
         implementation: ImplementationName | None,
     ) -> jax.Array:
         cache = jao.IndexerCache.from_arrays(
             codes, scales, quant_mode=mode, element_format="e4m3" if mode == 1 else None
         )
-        return masked(q, weights, cache, block_table, lengths, implementation=implementation)
+        arrays = q, weights, cache, block_table, lengths
+        return masked(*arrays, query_lengths=query_lengths, implementation=implementation)
 
     close = Tolerance(ulps=8, absolute=2e-5 * (width / 32) ** 2)
     name = f"mode {mode}, {queries} queries, {size * blocks} keys"
+    name += ", query_lengths" if ragged else ""
     differentiable = () if top_k else (0, 1)
     return Case(name, function, make, close, differentiable, close, transformed)
 
@@ -135,12 +172,14 @@ _SCORE_CASES = [
     _score_case(1, 0, 2, transformed=True),
     _score_case(1, 2, 5, size=64, width=128),
     _score_case(0, 1, 3, size=32, width=128),
+    _score_case(1, 4, 2, size=32, width=128, ragged=True),
 ]
 _TOP_K_CASES = [
     _score_case(1, 3, 5, top_k=4, transformed=True),
     _score_case(2, 1, 1, top_k=9),
     _score_case(1, 1, 0, top_k=1),
     _score_case(1, 1, 2, size=32, width=128, top_k=4),  # A size that the kernels support.
+    _score_case(1, 4, 2, size=32, width=128, top_k=4, causal=False, ragged=True),
 ]
 
 
