@@ -44,6 +44,7 @@ def scores_supported(q, weights, codes, scales, *lists, block_multiple, head_dim
 
 
 SCORE_KERNELS = {
+    "cpu": nonempty_cases,
     "cuda": functools.partial(scores_supported, block_multiple=8, head_dims=(64, 128, 256)),
     "tpu": functools.partial(scores_supported, block_multiple=32, head_dims=(128, 256)),
 }
