@@ -12,7 +12,7 @@ from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.cpu_loops import threaded_loop
 from jax_ascend_ops.core.indexing import int32, iota
 from jax_ascend_ops.core.inputs import is_static
-from jax_ascend_ops.core.types import Extent, PyTree
+from jax_ascend_ops.core.types import Extent, PyTree, Shape
 
 _Carry = TypeVar("_Carry")
 _Results = TypeVar("_Results")
@@ -110,8 +110,14 @@ def scan_pieces(
     if stride == 1 and size == queries:
         return body(carry, Piece(by_query, by_sequence, jnp.ones(queries, bool)))
 
+    # jax 0.10 would copy an array to insert an axis of extent 1.
+    phases = (stride,) if stride > 1 else ()
+
     def fold(x: jax.Array) -> jax.Array:
-        return x.reshape(batch // stride, stride, *x.shape[1:])
+        return x.reshape(batch // stride, *phases, *x.shape[1:])
+
+    def with_one_phase(shape: Shape) -> Shape:
+        return shape[0], *[1] * len(phases), *shape[1:]
 
     def to_bits(x: jax.Array) -> jax.Array:
         return floats.to_bits(x) if bfloat16_as_bits and x.dtype == jnp.bfloat16 else x
@@ -128,20 +134,26 @@ def scan_pieces(
         first = jnp.minimum(start, int32(queries - size))
 
         def corner(x: jax.Array) -> list[jax.Array]:
-            return [int32(0), phase, first, *[int32(0)] * (x.ndim - 3)]
+            leading = [int32(0), *[phase] * len(phases), first]
+            return leading + [int32(0)] * (x.ndim - len(leading))
 
         def cut(x: jax.Array) -> jax.Array:
-            start, sizes = corner(x), (x.shape[0], 1, size, *x.shape[3:])
+            at, shape = corner(x), (x.shape[0], size, *x.shape[2 + len(phases) :])
             if bfloat16_as_bits:  # The barrier keeps the bitcast in the loop, as in `take_rows`.
-                x, start = lax.optimization_barrier((x, start))
-            return lax.dynamic_slice(to_bits(x), start, sizes)[:, 0].view(x.dtype)
+                x, at = lax.optimization_barrier((x, at))
+            part = lax.dynamic_slice(to_bits(x), at, with_one_phase(shape))
+            return part.reshape(shape).view(x.dtype)
 
         def paste(whole: jax.Array, part: jax.Array) -> jax.Array:
-            return lax.dynamic_update_slice(whole, to_bits(part)[:, None], corner(whole))
+            part = to_bits(part).reshape(with_one_phase(part.shape))
+            return lax.dynamic_update_slice(whole, part, corner(whole))
+
+        def of_phase(x: jax.Array) -> jax.Array:
+            return lax.dynamic_index_in_dim(x, phase, 1, keepdims=False) if phases else x
 
         piece = Piece(
             jax.tree.map(cut, by_query),
-            jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, phase, 1, False), by_sequence),
+            jax.tree.map(of_phase, by_sequence),
             first + iota(size) >= start,
         )
         carry, parts = body(state[0], piece)
