@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas.attention.gpu_keys import Decode, StoredKeys, gather_chunk
+from jax_ascend_ops.pallas.attention.gpu_keys import Decode, StoredKeys, fill_stage, request_chunk
 from jax_ascend_ops.pallas.attention.gpu_tiling import GPU_CHUNK, GPU_STAGES, GpuAttentionTiling
 from jax_ascend_ops.pallas.backends.gpu.launch import launch
 from jax_ascend_ops.pallas.backends.gpu.layouts import spread, swizzled
@@ -24,8 +24,8 @@ from jax_ascend_ops.pallas.broadcasting import split
 from jax_ascend_ops.pallas.compat import pl, plgpu, store_row
 from jax_ascend_ops.pallas.tiling import ceil_div
 
-# Registers per thread in a block of three warpgroups, which all start with the follower's 168.
-_LEADER_REGISTERS, _PRODUCER_REGISTERS = 200, 136
+# Registers per thread in a block of three warpgroups, which all start with 168.
+_LEADER_REGISTERS, _FOLLOWER_REGISTERS, _PRODUCER_REGISTERS = 216, 160, 128
 _LOG2_E = math.log2(math.e)
 
 
@@ -225,12 +225,10 @@ def _produce(
     @pl.loop(np.int32(0), block.chunks)
     def _(chunk: jax.Array) -> None:
         stage = _stage_of(chunk)
-
-        def wait() -> None:
-            pl.when(chunk >= GPU_STAGES)(lambda: plgpu.barrier_wait(shared.stage_empty.at[stage]))
-
-        slots, target = block.slots_of(chunk), shared.keys.at[stage]
-        gather_chunk(decode, keys, pool, slots, target, wait, interpret=interpret)
+        requested = request_chunk(keys, block.slots_of(chunk), interpret=interpret)
+        pl.when(chunk >= GPU_STAGES)(lambda: plgpu.barrier_wait(shared.stage_empty.at[stage]))
+        target = shared.keys.at[stage]
+        fill_stage(decode, keys.floats.at[pool], requested, target, interpret=interpret)
         plgpu.barrier_arrive(shared.stage_full.at[stage])
 
     # Each completed phase of a barrier must be waited for before the kernel ends.
@@ -300,6 +298,7 @@ def _follow(
 ) -> None:
     """Sums the remaining columns of the values."""
     columns = pl.ds(*tiling.columns)
+    plgpu.set_max_registers(_FOLLOWER_REGISTERS, action="decrease")
 
     def rescaled(sums: jax.Array) -> jax.Array:
         plgpu.barrier_wait(shared.handed_over)

@@ -1,24 +1,31 @@
-"""How the Hopper attention kernel's producer gathers a chunk of keys into shared memory."""
+"""How the Hopper attention kernel's producer gathers a chunk of keys into shared memory.
 
+It takes two steps. `request_chunk` loads what goes through registers, and needs no free stage, so
+its latency passes while the producer waits for one. `fill_stage` does the rest.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+from jax import lax
 
+from jax_ascend_ops.pallas.attention.gpu_tiling import GPU_CHUNK
 from jax_ascend_ops.pallas.backends.gpu import gather
 from jax_ascend_ops.pallas.backends.gpu.layouts import spread
-from jax_ascend_ops.pallas.compat import plgpu
+from jax_ascend_ops.pallas.compat import pl, plgpu
 
 # Converts a tile of uint8 codes to float32, unscaled. A code of 0 must give a finite number.
 Decode = Callable[[jax.Array], jax.Array]
 
 
 class StoredKeys(NamedTuple):
-    """Arrays outside the kernel, and refs inside. A key is its decoded codes, and then its floats.
+    """Arrays outside the kernel, and refs inside. A key is its decoded codes and then its floats.
 
     Attributes:
-        floats: [pools, slots, width] in the dtype of q. There is one pool, or one for each sequence.
-        codes: uint8 [slots, groups * group width], or None. With codes there is one pool.
+        floats: [pools, slots, width] in the dtype of q: one pool, or one for each sequence.
+        codes: uint8 [slots, groups * a multiple of 64], or None. With codes there is one pool.
         scales: float32 [slots, groups], or None.
     """
 
@@ -27,37 +34,53 @@ class StoredKeys(NamedTuple):
     scales: jax.Array | None = None
 
 
-def gather_chunk(
-    decode: Decode,
-    keys: StoredKeys,
-    pool: jax.Array,
-    slots_ref: jax.Ref,
-    stage: jax.Ref,
-    wait_until_empty: Callable[[], None],
-    *,
-    interpret: bool,
-) -> None:
-    """Fills `stage` [64, Dk] with the keys in 64 slots, and with zeros where a slot is -1.
+class Chunk(NamedTuple):
+    """64 entries of a list, in registers.
 
-    Whatever goes to registers is requested before `wait_until_empty`, which hides its latency.
+    Attributes:
+        slots: int32 [64], with -1 for a skipped entry.
+        codes: uint8 tiles [64, 64], from left to right, with 0 for a skipped entry.
+        scales: float32 [64] for each group of tiles.
     """
-    groups = []
+
+    slots: jax.Array
+    codes: list[jax.Array]
+    scales: list[jax.Array]
+
+
+def request_chunk(keys: StoredKeys, slots_ref: jax.Ref, *, interpret: bool) -> Chunk:
+    """Starts the loads for the 64 slots in `slots_ref`."""
+    codes, scales = [], []
     if keys.codes is not None and keys.scales is not None:
         rows = plgpu.load(slots_ref, layout=gather.byte_layout().reduce(1), optimized=False)
-        width = keys.codes.shape[1] // keys.scales.shape[1]
         for group in range(keys.scales.shape[1]):
-            codes = gather.load_bytes(keys.codes, rows, group * width, width, interpret=interpret)
-            groups.append(
-                (codes, gather.load_floats(keys.scales, rows, group, interpret=interpret))
-            )
+            scales.append(gather.load_floats(keys.scales, rows, group, interpret=interpret))
+        for column in range(0, keys.codes.shape[1], GPU_CHUNK):
+            codes.append(gather.load_bytes(keys.codes, rows, column, interpret=interpret))
     # Next to the load of `rows`, Mosaic would merge the two, and then find no layout for both.
     slots = plgpu.load(slots_ref, layout=gather.copy_layout(), optimized=False)
-    wait_until_empty()
+    return Chunk(slots, codes, scales)
 
-    first_float = stage.shape[1] - keys.floats.shape[2]
-    gather.start_row_copies(keys.floats.at[pool], slots, stage, first_float, interpret=interpret)
-    for group, (codes, scales) in enumerate(groups):
+
+def fill_stage(
+    decode: Decode, floats_ref: jax.Ref, chunk: Chunk, stage: jax.Ref, *, interpret: bool
+) -> None:
+    """Fills `stage` [64, Dk] for wgmma, with zeros for a skipped entry. `floats_ref` is a pool."""
+    first_float = stage.shape[1] - floats_ref.shape[1]
+    gather.start_row_copies(floats_ref, chunk.slots, stage, first_float, interpret=interpret)
+
+    def store(tile: int) -> None:
+        codes, scales = (
+            chunk.codes[tile],
+            chunk.scales[tile * len(chunk.scales) // len(chunk.codes)],
+        )
         values = decode(codes) * spread(scales, (0,), codes.shape, gather.byte_layout())
-        stage[:, group * width : (group + 1) * width] = values.astype(stage.dtype)
+        stage[:, tile * GPU_CHUNK : (tile + 1) * GPU_CHUNK] = values.astype(stage.dtype)
+
+    for tile in range(len(chunk.codes)):
+        # This always holds, but the branch keeps ptxas from decoding later tiles early, which
+        # would spill registers.
+        always = lax.optimization_barrier(lax.axis_index("block")) >= -tile
+        pl.when(always)(functools.partial(store, tile))
     gather.wait_for_row_copies(interpret=interpret)
     plgpu.commit_smem()

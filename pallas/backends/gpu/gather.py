@@ -74,10 +74,9 @@ def wait_for_row_copies(*, interpret: bool) -> None:
         plgpu.inline_mgpu()(lambda _: _ptx("cp.async.wait_all;", ""))()
 
 
-def load_bytes(
-    source: jax.Ref, rows: jax.Array, column: int, width: int, *, interpret: bool
-) -> jax.Array:
-    """`source[rows, column : column + width]` of uint8, in `byte_layout`. 64 divides all widths."""
+def load_bytes(source: jax.Ref, rows: jax.Array, column: int, *, interpret: bool) -> jax.Array:
+    """`source[rows, column : column + 64]` of uint8, in `byte_layout`, from 16-byte boundaries."""
+    width = _LOAD_LANES * GPU_VECTOR_BYTES
     if interpret:
         return _take(source, rows)[:, column : column + width]
     layout, shape = byte_layout(), (rows.shape[0], width)
@@ -87,13 +86,12 @@ def load_bytes(
         return_type=plgpu.ShapeDtypeStruct(shape, jnp.uint8, layout),
     )
     def load(_: Any, source: Any, rows: Any) -> Any:
-        _, lane = _thread_position(_LOAD_LANES)
+        offset = _thread_position(_LOAD_LANES)[1] * GPU_VECTOR_BYTES
         eight_bytes = ir.VectorType.get((8,), source.type.element_type)
         registers = [
             mgpu.utils.bitcast(half, eight_bytes)
             for row in _own_rows(rows)
-            for start in range(column, column + width, _LOAD_LANES * GPU_VECTOR_BYTES)
-            for half in _load_or_zero(source, row, lane * GPU_VECTOR_BYTES, start, words=2, bits=64)
+            for half in _load_or_zero(source, row, offset, column, words=2, bits=64)
         ]
         return _fragments(registers, shape, layout, is_signed=False)
 
