@@ -71,6 +71,11 @@ def store_row(ref: jax.Ref, row: jax.Array) -> None:
         ref[...] = row
 
 
+def read_only_ref_type() -> Any:
+    """For `inline_mgpu`. Without the flag, jax 0.12 takes it to write to the kernel's input."""
+    return plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+
+
 def tiled_layout(
     tiles: Sequence[tuple[int, ...]], warp_dims: Sequence[object], lane_dims: Sequence[object]
 ) -> Any:

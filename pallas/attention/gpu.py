@@ -33,7 +33,7 @@ class _SharedMemory(NamedTuple):
     """A block's shared memory: its description outside the kernel, and its refs inside.
 
     Attributes:
-        q: [heads, Dk].
+        q: [heads, Dk]. In the end it holds `out`.
         keys: [stages, 64, Dk].
         weights: [heads, 64], the exponentials of a chunk's scores.
         factors: [heads], by which the follower multiplies its sums before it goes on.
@@ -98,7 +98,7 @@ class _Tiles(NamedTuple):
     def by_head(self, vector: jax.Array, tile: jax.Array) -> jax.Array:
         return spread(vector, (self.head_axis,), tile.shape, plgpu.Layout.WGMMA)
 
-    def add_product(self, sums: jax.Array, left: jax.Ref, right: jax.Ref) -> jax.Array:
+    def add_product(self, sums: jax.Array, left: Any, right: Any) -> jax.Array:
         """Adds the product of `left` [heads, k] and `right` [k, n], both in shared memory."""
         if self.head_axis:
             left, right = right.T, left.T
@@ -108,7 +108,7 @@ class _Tiles(NamedTuple):
             return sums + jnp.dot(left[...], right[...], preferred_element_type=jnp.float32)
         return pl.run_state(lambda ref: plgpu.wgmma(ref, left, right))(plgpu.ACC.init(sums))
 
-    def store(self, ref: jax.Ref, tile: jax.Array) -> None:
+    def store(self, ref: Any, tile: jax.Array) -> None:
         """Stores a tile to `ref` [heads, n]."""
         tile = tile.astype(ref.dtype)
         if not self.head_axis:
@@ -168,13 +168,15 @@ def attend(
     slots = jnp.pad(slots, ((0, 0), (0, splits * entries - slots.shape[1])), constant_values=-1)
     slots = slots.reshape(queries * splits, entries)
     chunk_numbers = lax.div(lax.broadcasted_iota(jnp.int32, slots.shape, 1), np.int32(GPU_CHUNK))
+    # A sink counts once, so with several parts it is left to the merge.
+    own_sinks = jnp.pad(sinks if splits == 1 else jnp.full_like(sinks, -np.inf), (0, padding))
     blocks = queries * splits * head_tiles
-    out_type = blocks, tiling.heads, sum(tiling.columns)
+    out_shape = blocks, tiling.heads, sum(tiling.columns)
     out, lse = launch(
         body,
         [
-            jax.ShapeDtypeStruct(out_type, q.dtype if splits == 1 else jnp.float32),
-            jax.ShapeDtypeStruct(out_type[:2], jnp.float32),
+            jax.ShapeDtypeStruct(out_shape, q.dtype if splits == 1 else jnp.float32),
+            jax.ShapeDtypeStruct(out_shape[:2], jnp.float32),
         ],
         blocks=blocks,
         warpgroups=len(tiling.columns) + 1,
@@ -187,9 +189,7 @@ def attend(
         jnp.pad(q, ((0, 0), (0, padding), (0, 0))).reshape(-1, tiling.heads, width),
         slots,
         jnp.where(slots >= 0, chunk_numbers + 1, 0).max(1),
-        jnp.pad(sinks if splits == 1 else jnp.full_like(sinks, -np.inf), (0, padding)).reshape(
-            head_tiles, tiling.heads
-        ),
+        own_sinks.reshape(head_tiles, tiling.heads),
     )
     out = out.reshape(queries, splits, heads + padding, -1)[:, :, :heads, :value_width]
     lse = lse.reshape(queries, splits, -1)[:, :, :heads]
@@ -246,6 +246,7 @@ def _lead(
         plgpu.set_max_registers(_LEADER_REGISTERS, action="increase")
 
     def share(step: jax.Array, factors: jax.Array, weights: jax.Array | None) -> None:
+        """Writes the weights for wgmma, and hands them and the factors to any follower."""
         if _has_follower(tiling):
             pl.when(step > 0)(lambda: plgpu.barrier_wait(shared.handed_back))
             store_row(shared.factors, factors)
@@ -289,8 +290,8 @@ def _lead(
     sinks = plgpu.load(block.sinks, layout=tiles.head_layout, optimized=False)
     factors = 1 / (total + jnp.exp2(sinks * np.float32(_LOG2_E) - _finite_shift(largest)))
     share(block.chunks, factors, None)
-    tiles.store(block.out.at[:, columns], sums * tiles.by_head(factors, sums))
     store_row(block.lse, largest * np.float32(1 / _LOG2_E) + jnp.log(total))
+    _write_out(tiles, block, shared, columns, sums * tiles.by_head(factors, sums))
 
 
 def _follow(
@@ -313,11 +314,27 @@ def _follow(
         return sums
 
     sums = lax.fori_loop(np.int32(0), block.chunks, add_chunk, tiles.zeros(tiling.columns[1]))
-    tiles.store(block.out.at[:, columns], rescaled(sums))
+    _write_out(tiles, block, shared, columns, rescaled(sums))
+
+
+def _write_out(
+    tiles: _Tiles, block: _Block, shared: _SharedMemory, columns: Any, out: jax.Array
+) -> None:
+    if block.out.dtype == jnp.float32:
+        tiles.store(block.out.at[:, columns], out)
+        return
+    # Stored from registers, 16-bit elements would fill only half of each sector of 32 bytes. The
+    # last scores have been computed, so they can go through the buffer of q.
+    tiles.store(shared.q.at[:, columns], out)
+    plgpu.commit_smem()
+    for first in range(0, tiles.heads, 8):  # TMA needs contiguous memory, and tiles have 8 rows.
+        window = pl.ds(first, 8), columns
+        plgpu.copy_smem_to_gmem(shared.q.at[window], block.out.at[window])
+    plgpu.wait_smem_to_gmem(0)
 
 
 def _merge(out: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Merges `out` [queries, splits, H, Dv] and `lse` [queries, splits, H], and applies the sinks."""
+    """Merges `out` [queries, splits, H, Dv] and `lse` [queries, splits, H]; applies the sinks."""
     largest = lse.max(1)
     shift = _finite_shift(largest)
     weights = jnp.exp(lse - shift[:, None])

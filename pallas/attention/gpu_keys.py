@@ -6,7 +6,7 @@ its latency passes while the producer waits for one. `fill_stage` does the rest.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -29,9 +29,9 @@ class StoredKeys(NamedTuple):
         scales: float32 [slots, groups], or None.
     """
 
-    floats: jax.Array
-    codes: jax.Array | None = None
-    scales: jax.Array | None = None
+    floats: Any
+    codes: Any = None
+    scales: Any = None
 
 
 class Chunk(NamedTuple):
@@ -51,7 +51,7 @@ class Chunk(NamedTuple):
 def request_chunk(keys: StoredKeys, slots_ref: jax.Ref, *, interpret: bool) -> Chunk:
     """Starts the loads for the 64 slots in `slots_ref`."""
     codes, scales = [], []
-    if keys.codes is not None and keys.scales is not None:
+    if keys.codes is not None:
         rows = plgpu.load(slots_ref, layout=gather.byte_layout().reduce(1), optimized=False)
         for group in range(keys.scales.shape[1]):
             scales.append(gather.load_floats(keys.scales, rows, group, interpret=interpret))

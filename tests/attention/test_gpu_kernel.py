@@ -136,6 +136,19 @@ def test_a_kept_nan_reaches_only_its_own_query():
     assert_matches(lse, wanted_lse.at[1, 1].set(np.nan))
 
 
+@pytest.mark.thorough
+def test_a_scale_that_is_no_power_of_two_is_applied_before_keys_are_rounded():
+    """Each query keeps one key, so `out` is that key's value, rounded once to bfloat16."""
+    rng = np.random.default_rng(0)
+    codes, _, rope = cache_oracle.quantise(rng.standard_normal((2, 320)), 256)
+    parts = codes, rng.uniform(0.001, 0.01, (2, 2)).astype(np.float32), rope
+    cache = jao.LatentCache.from_bytes(cache_oracle.pack(*parts)[None], latent_dim=256)
+    q, indices = np.ones((1, 2, 1, 320), jnp.bfloat16), np.int32([[[0], [1]]])
+    options = {"scale": SCALE, "block_table": np.int32([[0]])}
+    out, _ = Problem(q, None, cache, indices, options).attend("interpret_gpu")
+    assert_matches(out[0, :, 0], cache_oracle.dequantise(*parts)[:, :256].astype(jnp.bfloat16))
+
+
 def explain(q, k, v=None, *, device="h100", implementation=None, entries=2048, value_dim=None):
     def attend(q, k, v, indices, table):
         options = {"value_dim": value_dim, "implementation": implementation}
@@ -168,6 +181,19 @@ def test_it_is_the_automatic_choice_and_splits_only_few_lists(queries, heads, va
 
 
 CACHE = jax.eval_shape(lambda: jao.LatentCache.empty(8, 64))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("heads", "k", "splits"), [(64, CACHE, 1), (8, floats(1, 576), 2)])
+def test_the_gathers_that_the_interpreter_replaces_lower(heads, k, splits):
+    """The compiler's tests run on one version of JAX, and Mosaic's rules change between them."""
+    options = {"scale": SCALE, "value_dim": 512, "block_table": np.int32([[0, 1]])}
+    options["implementation"] = tiled("pallas_gpu", splits=splits)
+    attend = jax.jit(lambda q, k, indices: jao.sparse_attention(q, k, None, indices, **options))
+    h100 = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=1, platform="cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=h100)):
+        traced = attend.trace(floats(heads, 576, rows=(1, 1)), k, spec((1, 1, 128), np.int32))
+        assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS, GPU_VECTOR_BYTES
-from jax_ascend_ops.pallas.compat import arith, ir, llvm, mgpu, plgpu, tiled_layout
+from jax_ascend_ops.pallas.compat import (
+    arith,
+    ir,
+    llvm,
+    mgpu,
+    plgpu,
+    read_only_ref_type,
+    tiled_layout,
+)
 
 _LINE_BYTES = 128  # The width of a swizzled tile, which has 8 rows.
 _COPY_LANES = _LINE_BYTES // GPU_VECTOR_BYTES  # Threads that share a row in `start_row_copies`.
@@ -49,7 +57,7 @@ def start_row_copies(
         return
     swizzle = plgpu.TilingTransform((8, line)), plgpu.SwizzleTransform(_LINE_BYTES)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), copy_layout(), plgpu.RefType(swizzle)))
+    @plgpu.inline_mgpu(arg_types=(read_only_ref_type(), copy_layout(), plgpu.RefType(swizzle)))
     def start(_: Any, source: Any, rows: Any, target: Any) -> None:
         (eight_rows, next_line, *_), _ = target.type.get_strides_and_offset()
         first_row, lane = _thread_position(_COPY_LANES)
@@ -82,7 +90,7 @@ def load_bytes(source: jax.Ref, rows: jax.Array, column: int, *, interpret: bool
     layout, shape = byte_layout(), (rows.shape[0], width)
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(), layout.reduce(1)),
+        arg_types=(read_only_ref_type(), layout.reduce(1)),
         return_type=plgpu.ShapeDtypeStruct(shape, jnp.uint8, layout),
     )
     def load(_: Any, source: Any, rows: Any) -> Any:
@@ -105,7 +113,7 @@ def load_floats(source: jax.Ref, rows: jax.Array, column: int, *, interpret: boo
     layout, shape = byte_layout().reduce(1), rows.shape
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(), layout),
+        arg_types=(read_only_ref_type(), layout),
         return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, layout),
     )
     def load(_: Any, source: Any, rows: Any) -> Any:

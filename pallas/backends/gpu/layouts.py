@@ -25,7 +25,7 @@ def tile_layout(threads: tuple[int, int], vector: int) -> Any:
     return tiled_layout(tiles, warp_dims, lane_dims)
 
 
-def spread(values: jax.Array, axes: tuple[int, ...], shape: tuple[int, int], layout: Any) -> Any:
+def spread(values: jax.Array, axes: tuple[int, ...], shape: tuple[int, ...], layout: Any) -> Any:
     """Broadcasts a scalar, or a vector along one of the axes, to a tile with `layout`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, axes), layout)
 
