@@ -16,6 +16,7 @@ _OTHER_SHARED_BYTES = 3 * 1024  # Barriers, and the follower's factors or Mosaic
 _WGMMA_COLUMNS = 256
 _MOST_SUMS = 144 * 128  # The float32 sums that fit in a warpgroup's registers beside the scores.
 _LEAST_SPLIT_CHUNKS = 4  # With fewer, a block would write about as many bytes as it gathers.
+_MOST_SPLIT_WAVES = 4  # This bounds the memory of the parts' results, whatever the knobs.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -61,7 +62,8 @@ def gpu_tiling(
 
     all_chunks = ceil_div(extents.entries, GPU_CHUNK)
     if splits is None:
-        splits = max(1, min(multiprocessors // blocks, all_chunks // _LEAST_SPLIT_CHUNKS))
+        splits = min(multiprocessors // blocks, all_chunks // _LEAST_SPLIT_CHUNKS)
+    splits = max(1, min(splits, _MOST_SPLIT_WAVES * multiprocessors // blocks))
     chunks = ceil_div(all_chunks, splits)
     splits = ceil_div(all_chunks, chunks)
     require_elements(blocks * splits * heads, "heads")

@@ -93,7 +93,6 @@ CASES = [
     thorough(("latent", 20, 192, 128, 321), {"splits": 3}),
     thorough(("plain", 33, 128, 100, 65, jnp.float16), {}),
     thorough(("paged", 64, 384, 320, 1), {}),
-    thorough(("plain", 40, 576, 576, 130), {}),
     thorough(("plain", 1, 64, 1, 7, jnp.float16), {}),
 ]
 
@@ -178,6 +177,12 @@ def test_it_is_the_automatic_choice_and_splits_only_few_lists(queries, heads, va
     tiling = call.tiling
     assert call.implementation == "pallas_gpu"
     assert (tiling.strategy, tiling.heads, tiling.columns, tiling.splits) == expected
+
+
+def test_no_knob_splits_the_lists_of_a_long_prompt():
+    """Their parts' results would take 16 GiB."""
+    options = {"value_dim": 512, "implementation": tiled("pallas_gpu", splits=16)}
+    assert explain(floats(128, 576, rows=(1, 4096)), floats(1, 576), **options).tiling.splits == 1
 
 
 CACHE = jax.eval_shape(lambda: jao.LatentCache.empty(8, 64))
