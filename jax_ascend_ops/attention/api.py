@@ -1,6 +1,7 @@
 """`sparse_attention`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -106,7 +107,7 @@ def sparse_attention(
         None if x is None else inputs.clip_before_narrowing(x)
         for x in (indices, block_table, lengths, query_lengths)
     )
-    arguments = operator.Arguments._make((q, keys, v, *integers, sinks))
+    arguments: operator.Arguments[Any] = operator.Arguments._make((q, keys, v, *integers, sinks))
     return operator.attend(arguments, options=options, request=Request.of(implementation))
 
 

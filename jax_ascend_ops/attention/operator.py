@@ -185,14 +185,15 @@ def _attend(
             (arguments, AttentionResults(out, jnp.full(q.shape[:3], -jnp.inf, sums)))
         )
     else:
-        inputs = meshes.vary_together(AttentionInputs(q, keys, values, slots, sinks.astype(sums)))
+        inputs = AttentionInputs[jax.Array](q, keys, values, slots, sinks.astype(sums))
         function = _forward if request.implementation is REFERENCE else _forward_with_vjp
-        results = function(inputs, options.scale, value_dim, request)
+        results = function(meshes.vary_together(inputs), options.scale, value_dim, request)
     if lacks_a_block is None:
         return results
     # These are added, because the derivative of a select would copy the cotangent.
     marks = floats.nan_where(lacks_a_block, jnp.zeros(lacks_a_block.shape, sums))[:, :, None]
-    return AttentionResults(results.out + marks[..., None].astype(q.dtype), results.lse + marks)
+    out = lax.optimization_barrier(results.out)  # This lets a recent XLA add to it in place.
+    return AttentionResults(out + marks[..., None].astype(q.dtype), results.lse + marks)
 
 
 @functools.partial(jax.jit, static_argnames=("options", "request"))

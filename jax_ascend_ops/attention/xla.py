@@ -277,7 +277,8 @@ def _gradients(
             totals,
             (inputs.keys, inputs.values),
         )
-    return AttentionGradients(d_q, *totals, d_sinks.sum((0, 1)))
+    d_keys, d_values = totals
+    return AttentionGradients(d_q, d_keys, d_values, d_sinks.sum((0, 1)))
 
 
 FORWARD = Backend(_tiling, _attend)
