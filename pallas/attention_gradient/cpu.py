@@ -24,7 +24,7 @@ from jax_ascend_ops.pallas.attention.cpu_keys import (
 from jax_ascend_ops.pallas.attention.tiling import AttentionExtents
 from jax_ascend_ops.pallas.attention_gradient.tiling import STRIP, CpuAttentionGradientTiling
 from jax_ascend_ops.pallas.backends.cpu import functions, loops, primitives, product
-from jax_ascend_ops.pallas.backends.cpu.launch import Stage, launch
+from jax_ascend_ops.pallas.backends.cpu.launch import Stage, View, launch
 from jax_ascend_ops.pallas.broadcasting import split
 from jax_ascend_ops.pallas.compat import pl
 from jax_ascend_ops.pallas.tiling import ceil_div, round_up
@@ -109,8 +109,9 @@ def gradients(
 
         return Stage(body, range(extents.groups * strips))
 
-    def whole_strips(x: jax.Array) -> jax.Array:
-        return jnp.pad(x, [(0, 0)] * 3 + [(0, -x.shape[3] % STRIP)])
+    def whole_strips(x: View) -> View | jax.Array:
+        padding = [(0, 0)] * 3 + [(0, -x.shape[3] % STRIP)]
+        return jnp.pad(x.array.reshape(x.shape), padding) if x.shape[3] % STRIP else x
 
     stages = [Stage(walk_list, range(tiling.queries * extents.groups * head_tiles))]
     stages += map(add_to, range(len(stored)))

@@ -59,9 +59,14 @@ def _by_group(x: jax.Array, extents: AttentionExtents) -> jax.Array:
     return x.reshape(extents.queries, extents.groups, extents.heads, *x.shape[3:])
 
 
+def _view(x: jax.Array, *shape: int) -> View:
+    """Before jax 0.12, XLA copies a reshaped operand that has an axis of extent 1."""
+    return View(x.ravel(), shape, x.dtype)
+
+
 def _operands(inputs: AttentionInputs[jax.Array], extents: AttentionExtents) -> AttentionOperands:
     """Numbers the rows of all pools in one sequence."""
-    q, keys, rows = _by_group(inputs.q, extents), inputs.keys, inputs.slots
+    q, keys, rows = _view(inputs.q, *extents[:3], extents.key_width), inputs.keys, inputs.slots
     if isinstance(keys, LatentKeys):
         quantised = QuantisedRows(
             View(keys.codes, (keys.slots, keys.groups * LATENT_GROUP), jnp.uint8),
@@ -73,7 +78,7 @@ def _operands(inputs: AttentionInputs[jax.Array], extents: AttentionExtents) -> 
     if pools > 1:
         rows = jnp.where(rows < 0, -1, rows + iota(pools)[:, None, None] * pool_size)
     key_rows, value_rows = jax.tree.map(
-        lambda x: View(x, (pools * pool_size, *x.shape[2:]), x.dtype), (keys, inputs.values)
+        lambda x: _view(x, pools * pool_size, *x.shape[2:]), (keys, inputs.values)
     )
     return AttentionOperands(q, key_rows, value_rows, rows.reshape(extents.queries, -1))
 
@@ -98,7 +103,8 @@ def _gradients(
     for_keys: bool,
 ) -> AttentionGradients[jax.Array]:
     extents, terms = _extents(inputs, value_dim), SoftmaxTerms.of(inputs.sinks, results, cotangents)
-    given = backward.Cotangents._make(_by_group(x, extents) for x in (cotangents.out, *terms[:3]))
+    d_out = _view(cotangents.out, *extents[:3], value_dim)
+    given = backward.Cotangents(d_out, *(_by_group(x, extents) for x in terms[:3]))
     d_q, totals = backward.gradients(
         _DECODE, extents, tiling, _operands(inputs, extents), given, scale, for_keys=for_keys
     )
