@@ -9,6 +9,7 @@ import jax
 from jax_ascend_ops.fusion.graph import Graph
 from jax_ascend_ops.fusion.nodes import Node
 from jax_ascend_ops.fusion.partitioner import Task, Template, TemplateName, partition
+from jax_ascend_ops.pallas.backends.cpu.tiling import CpuTiling
 from jax_ascend_ops.pallas.tiling import Tiling
 
 # The arguments of a graph, in the order of its Data nodes' `index`. They have no fixed roles: in
@@ -96,7 +97,8 @@ class FusionTiling:
     def reason_to_avoid(self) -> str | None:
         if self.ubfuse_unsupported_reason:
             return f"it could run only the matmul: {self.ubfuse_unsupported_reason}"
-        if self.template is not Template.UBFuse:
+        # On a CPU the kernel's tiling goes by measurements, which cover a bare matmul too.
+        if self.template is not Template.UBFuse and not isinstance(self.kernel_tiling, CpuTiling):
             return "XLA's own matmul is preferred when no elementwise op runs inside the kernel"
         return None if self.kernel_tiling is None else self.kernel_tiling.reason_to_avoid
 

@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.core.implementations import IMPLEMENTATIONS
-from jax_ascend_ops.fusion.kernels import arithmetic
+from jax_ascend_ops.fusion.kernels import arithmetic, cpu
 
-_ARITHMETIC_BY_PLATFORM = {"cuda": arithmetic.GPU, "tpu": arithmetic.TPU}
+_ARITHMETIC_BY_PLATFORM = {"cpu": cpu.ARITHMETIC, "cuda": arithmetic.GPU, "tpu": arithmetic.TPU}
 
 
 class Example(NamedTuple):

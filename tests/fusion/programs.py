@@ -25,6 +25,7 @@ from tests.support import spec
 
 EIGHT_BIT = (np.int8, jnp.float8_e4m3fn, jnp.float8_e5m2)
 KERNELS = {
+    "cpu": lambda x, *others: x.dtype in (*FLOATS, np.int8),
     "cuda": lambda x, *others: x.dtype in (jnp.bfloat16, np.float16, *EIGHT_BIT),
     "tpu": lambda x, *others: x.dtype in (jnp.bfloat16, np.float32),
 }

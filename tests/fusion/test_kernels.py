@@ -1,4 +1,4 @@
-"""The GPU and TPU kernels: tile boundaries, broadcasting, and every op of an epilogue."""
+"""The kernels: tile boundaries, broadcasting, and every op of an epilogue."""
 
 import jax
 import jax.numpy as jnp
@@ -11,26 +11,27 @@ from jax_ascend_ops.fusion import ops
 from jax_ascend_ops.testing.comparison import EXACT, Tolerance
 from tests.fusion import oracle
 from tests.fusion.support import BF16, SAME_VALUE, integers
-from tests.support import ACCELERATOR_KERNELS, assert_matches, thorough, tiled
+from tests.support import ACCELERATOR_KERNELS, CPU_KERNEL, assert_matches, thorough, tiled
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
-
+KERNELS = [CPU_KERNEL, *ACCELERATOR_KERNELS]
 # These give several tiles along every axis. On the GPU each block also gets several tiles, the ring
 # of stages wraps around, and the last band is partial.
 SMALL_TILES = {
+    "cpu": {"rows": 48, "columns": 64, "depth": 128},
     "cuda": {"tile_n": 128, "stages": 2, "blocks": 3, "band": 2},
     "tpu": {"tile": (128, 128, 128)},
 }
 # The dtype other than bfloat16 that each kernel multiplies.
-OTHER_DTYPE = {"cuda": np.float16, "tpu": np.float32}
+OTHER_DTYPE = {"cpu": np.float32, "cuda": np.float16, "tpu": np.float32}
 
 
 def platform_of(implementation):
     return IMPLEMENTATIONS[implementation].platform
 
 
-@pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
+@pytest.mark.parametrize("implementation", KERNELS)
 @pytest.mark.parametrize(
     ("m", "n", "k", "transposed"),
     [
@@ -65,7 +66,7 @@ def test_tiles_tails_and_every_kind_of_operand(implementation, m, n, k, transpos
     assert_matches(got, (y.astype(np.float32), positive), SAME_VALUE)
 
 
-@pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
+@pytest.mark.parametrize("implementation", KERNELS)
 @pytest.mark.parametrize(
     ("x2_shape", "operand_shape"),
     [
@@ -86,7 +87,7 @@ def test_operands_broadcast_along_batch_axes(implementation, x2_shape, operand_s
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
+@pytest.mark.parametrize("implementation", KERNELS)
 def test_one_vector_as_both_a_row_and_a_column(implementation):
     def function(product, vector):
         return product * vector[:, None] + vector[None, :]
@@ -102,7 +103,7 @@ def test_one_vector_as_both_a_row_and_a_column(implementation):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
+@pytest.mark.parametrize("implementation", KERNELS)
 def test_the_other_dtype_of_each_kernel(implementation):
     dtype = OTHER_DTYPE[platform_of(implementation)]
     a, b = np.random.default_rng(0).standard_normal((2, 64, 64)).astype(dtype)
@@ -161,7 +162,7 @@ def tolerance_of(op, dtype):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
+@pytest.mark.parametrize("implementation", KERNELS)
 @pytest.mark.parametrize("dtype", [np.float32, BF16, np.int32, np.int8])
 def test_every_op_in_each_kernel(implementation, dtype):
     y, c = example_inputs(dtype)

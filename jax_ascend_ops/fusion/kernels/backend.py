@@ -11,13 +11,14 @@ from jax_ascend_ops.core.casts import cast_tile
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.operator import Backend, Knobs
 from jax_ascend_ops.core.types import ArrayType, Shape
-from jax_ascend_ops.fusion import ops, tasks, xla
+from jax_ascend_ops.fusion import tasks, xla
 from jax_ascend_ops.fusion.kernels import arithmetic
+from jax_ascend_ops.fusion.kernels import cpu as cpu_arithmetic
 from jax_ascend_ops.fusion.kernels.problem import matmul_problem, storage_dtype
 from jax_ascend_ops.fusion.nodes import Node
 from jax_ascend_ops.fusion.partitioned import FusionTiling, GraphInputs, PartitionedGraph
 from jax_ascend_ops.fusion.partitioner import Task, Template
-from jax_ascend_ops.pallas.matmul import gpu, tpu
+from jax_ascend_ops.pallas.matmul import cpu, cpu_tiling, gpu, tpu
 from jax_ascend_ops.pallas.matmul import tiling as tilings
 from jax_ascend_ops.pallas.tiling import Declined, Tiling
 
@@ -174,6 +175,10 @@ class _MatmulKernel:
         return [cast_tile(tile, storage_dtype(tile.dtype)) for tile in results]
 
 
+def _cpu_tiling(device: Device, problem: tilings.MatmulProblem, **knobs: int) -> Tiling:
+    return cpu_tiling.cpu_matmul(problem, **knobs)
+
+
 def _gpu_tiling(device: Device, problem: tilings.MatmulProblem, **knobs: int) -> Tiling:
     if not device.is_hopper:
         raise Declined(f"it needs a Hopper GPU, such as an H100; got {device.kind}")
@@ -183,16 +188,14 @@ def _gpu_tiling(device: Device, problem: tilings.MatmulProblem, **knobs: int) ->
 def _tpu_tiling(
     device: Device, problem: tilings.MatmulProblem, **knobs: tuple[int, int, int]
 ) -> Tiling:
-    if problem.dtype not in ops.FLOATS:
-        raise Declined(f"the matmul's operands must be float32 or bfloat16; got {problem.dtype}")
-    if len(problem.x2_columns) > 1:
-        raise Declined("the TPU kernel computes one product at a time")
     return tilings.tpu_matmul(problem, **knobs)
 
 
+_CPU = _MatmulKernel(cpu_arithmetic.ARITHMETIC, _cpu_tiling, cpu.matmul)
 _GPU = _MatmulKernel(arithmetic.GPU, _gpu_tiling, gpu.matmul, uses_barriers=True)
 _TPU = _MatmulKernel(arithmetic.TPU, _tpu_tiling, tpu.matmul)
 KERNELS = {
+    "cpu": Backend(_CPU.make_tiling, _CPU.run, cpu_tiling.CPU_SWEEP),
     "cuda": Backend(_GPU.make_tiling, _GPU.run, tilings.GPU_SWEEP),
     "tpu": Backend(_TPU.make_tiling, _TPU.run, tilings.TPU_SWEEP),
 }

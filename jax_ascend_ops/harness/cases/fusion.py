@@ -1,54 +1,30 @@
-"""Cases and workloads of `fuse` and `matmul`. Their reference is the same function in plain jnp."""
+"""Check cases of `fuse` and `matmul`. Their reference is the same function in plain jnp."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_ascend_ops.core.device import local_device
 from jax_ascend_ops.core.types import PyTree, Shape
 from jax_ascend_ops.fusion.api import fuse, matmul
 from jax_ascend_ops.fusion.plan import Plan
+from jax_ascend_ops.harness.cases._fusion_workloads import fused, mlp, scaled_sum, swiglu, workloads
 from jax_ascend_ops.harness.suite import (
     Case,
-    InputSets,
     RequestedImplementation,
     Suite,
-    Workload,
     eager_call,
-    normal,
-    rotating,
 )
 from jax_ascend_ops.testing.comparison import Tolerance
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 _BF16 = jnp.bfloat16
-# A GPU or TPU multiplies float32 in reduced precision, so every dtype is allowed bfloat16's error.
-_WORKLOAD_TOLERANCE = Tolerance(ulps=2, absolute=2**-4)
 
 
 def _shared_input(a: jax.Array, b: jax.Array) -> jax.Array:
     return (a @ b + a) * a
-
-
-def _scaled_sum(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
-    return (a @ b + c) * c
-
-
-def _mlp(x: jax.Array, w1: jax.Array, bias: jax.Array, w2: jax.Array) -> jax.Array:
-    return jax.nn.gelu(x @ w1 + bias[None], approximate=False) @ w2 + x
-
-
-def _swiglu(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
-    return (jax.nn.silu(x @ gate) * (x @ up)) @ down
 
 
 def _gated(
@@ -91,7 +67,7 @@ def _quantised(
         sums = _sums(q, w)
     else:
         sums = matmul(q, w, transpose_x2=True, implementation=implementation)
-    return _fused(_scaled_layer)(q, w, *floats, implementation=implementation), sums
+    return fused(_scaled_layer)(q, w, *floats, implementation=implementation), sums
 
 
 def _batched(
@@ -99,17 +75,6 @@ def _batched(
 ) -> tuple[jax.Array, jax.Array]:
     y = jnp.einsum("bmk,bnk->bmn", x, w) * column + row
     return jax.nn.relu(y), (y > 0).astype(jnp.int8)
-
-
-def _fused(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """`function` with an `implementation` argument. The reference does not go through `fuse`."""
-
-    def run(*arrays: jax.Array, implementation: RequestedImplementation) -> PyTree:
-        if implementation == "reference":
-            return function(*arrays)
-        return fuse(function, implementation=implementation)(*arrays)
-
-    return run
 
 
 def _matmul(
@@ -181,117 +146,6 @@ def _quantised_case(dtype: DTypeLike, largest_code: int) -> Case:
     )
 
 
-def _draw_normal(
-    rng: np.random.Generator,
-    scale: int,
-    *,
-    shapes: Sequence[Shape],
-    dtype: DTypeLike,
-    scaled_arrays: Sequence[int],
-) -> InputSets:
-    """The first array has unit variance. The others are scaled so that products keep about that.
-
-    Args:
-        scaled_arrays: The positions of the arrays that get `scale` times their rows.
-    """
-
-    def draw(position: int, rows: int, *other_extents: int) -> jax.Array:
-        scaled_rows = rows * scale if position in scaled_arrays else rows
-        x = normal(rng, (scaled_rows, *other_extents), dtype)
-        return x if position == 0 else x * rows**-0.5
-
-    size = np.dtype(dtype).itemsize * sum(map(math.prod, shapes))
-    return rotating(lambda: [draw(i, *shape) for i, shape in enumerate(shapes)], scale * size)
-
-
-def _workload(
-    name: str,
-    plain: Callable[..., jax.Array],
-    in_torch: Callable[..., object],
-    shapes: Sequence[Shape],
-    dtype: DTypeLike,
-    *,
-    ours: Callable[..., jax.Array] | None = None,
-    scaled_arrays: Sequence[int] = (0,),
-    headline: bool = False,
-    tuned: bool = False,
-) -> Workload:
-    """By default `ours` is `fuse(plain)`."""
-    return Workload(
-        name,
-        functools.partial(_draw_normal, shapes=shapes, dtype=dtype, scaled_arrays=scaled_arrays),
-        ours or _fused(plain),
-        plain,
-        in_torch,
-        bytes_moved=None,
-        tolerance=_WORKLOAD_TOLERANCE,
-        headline=headline,
-        tuned=tuned,
-    )
-
-
-def _torch_mlp(
-    torch: ModuleType, x: "Tensor", w1: "Tensor", bias: "Tensor", w2: "Tensor"
-) -> "Tensor":
-    return torch.addmm(x, torch.nn.functional.gelu(torch.addmm(bias, x, w1)), w2)
-
-
-def _torch_swiglu(
-    torch: ModuleType, x: "Tensor", gate: "Tensor", up: "Tensor", down: "Tensor"
-) -> "Tensor":
-    return (torch.nn.functional.silu(x @ gate) * (x @ up)) @ down
-
-
-def _torch_scaled_sum(torch: ModuleType, a: "Tensor", b: "Tensor", c: "Tensor") -> "Tensor":
-    return torch.addmm(c, a, b) * c
-
-
-def _workloads() -> tuple[list[Workload], list[Workload]]:
-    """Those of `fuse` and those of `matmul`. An accelerator gets bfloat16, and larger sizes."""
-    on_cpu = local_device().platform == "cpu"
-    dtype = jnp.float32 if on_cpu else _BF16
-    n, k = (2048, 128) if on_cpu else (8192, 512)
-    rows, width = (512, 512) if on_cpu else (8192, 4096)
-    size = 1024 if on_cpu else 4096
-    up, down = (width, 4 * width), (4 * width, width)
-    fused = [
-        _workload(
-            f"(a @ b + c) * c, {n} x {n} x {k}",
-            _scaled_sum,
-            _torch_scaled_sum,
-            [(n, k), (k, n), (n, n)],
-            dtype,
-            scaled_arrays=(0, 2),
-            headline=True,
-            tuned=True,
-        ),
-        _workload(
-            f"GELU MLP, {rows} x {width} x {4 * width}",
-            _mlp,
-            _torch_mlp,
-            [(rows, width), up, up[1:], down],
-            dtype,
-        ),
-        _workload(
-            f"SwiGLU, {rows} x {width} x {4 * width}",
-            _swiglu,
-            _torch_swiglu,
-            [(rows, width), up, up, down],
-            dtype,
-        ),
-    ]
-    plain_matmul = _workload(
-        f"matmul, {size}^3",
-        jnp.matmul,
-        lambda torch, a, b: a @ b,
-        [(size, size)] * 2,
-        dtype,
-        ours=_matmul,
-        tuned=True,
-    )
-    return fused, [plain_matmul]
-
-
 def _plan_deep_network() -> Plan:
     # The function is defined anew for each call, so that JAX cannot reuse an earlier trace.
     def network(x: jax.Array, layers: Sequence[tuple[jax.Array, jax.Array]]) -> jax.Array:
@@ -304,38 +158,34 @@ def _plan_deep_network() -> Plan:
 
 
 _SMALL = np.ones((2, 8, 8), np.float32)
-_FUSE_WORKLOADS, _MATMUL_WORKLOADS = _workloads()
+_FUSE_WORKLOADS, _MATMUL_WORKLOADS = workloads()
 SUITES = [
     Suite(
         "fuse",
         [
-            _case(
-                "(a @ b + a) * a", _fused(_shared_input), [(64, 64)] * 2, _BF16, transformed=True
-            ),
+            _case("(a @ b + a) * a", fused(_shared_input), [(64, 64)] * 2, _BF16, transformed=True),
             _case(
                 "(a @ b + c) * c, odd",
-                _fused(_scaled_sum),
+                fused(scaled_sum),
                 [(9, 70), (70, 130), (9, 130)],
                 np.float32,
             ),
-            _case("GELU MLP", _fused(_mlp), [(72, 64), (64, 128), (128,), (128, 64)], _BF16),
-            _case(
-                "SwiGLU", _fused(_swiglu), [(2, 32, 64), (64, 64), (64, 64), (64, 64)], np.float16
-            ),
+            _case("GELU MLP", fused(mlp), [(72, 64), (64, 128), (128,), (128, 64)], _BF16),
+            _case("SwiGLU", fused(swiglu), [(2, 32, 64), (64, 64), (64, 64), (64, 64)], np.float16),
             _case(
                 "batched einsum",
-                _fused(_batched),
+                fused(_batched),
                 [(2, 64, 64), (2, 128, 64), (1, 1, 128), (2, 64, 1)],
                 _BF16,
             ),
-            _case("gated", _fused(_gated), [(72, 64), (64, 128), (64, 128), (128,), (128,)], _BF16),
+            _case("gated", fused(_gated), [(72, 64), (64, 128), (64, 128), (128,), (128,)], _BF16),
             _case(
                 "gated by another input",
-                _fused(_gated_by_another_input),
+                fused(_gated_by_another_input),
                 [(2, 32, 64), (2, 32, 64), (64, 64)],
                 np.float16,
             ),
-            _case("packed gate and up", _fused(_packed), [(2, 32, 64), (64, 256)], _BF16),
+            _case("packed gate and up", fused(_packed), [(2, 32, 64), (64, 256)], _BF16),
             _quantised_case(np.int8, 127),
             _quantised_case(jnp.float8_e4m3fn, 2),
         ],
