@@ -24,6 +24,7 @@ from tests.sampling import sample_product
 from tests.support import (
     GPU_KERNELS,
     assert_matches,
+    cpu_kernels,
     needs_gpu_kernels,
     on_cpu_only,
     spec,
@@ -348,3 +349,11 @@ def test_an_equinox_module():
         return jax.tree.leaves(eqx.filter_jit(loss)(make(4, 4, 10)))
 
     assert_matches(train(jao.fuse(call)), train(call), CLOSE)
+
+
+@cpu_kernels
+def test_a_kernel_that_must_fuse_is_not_given_an_op_that_it_lacks_from_behind_a_view():
+    a, b, c = eighths((8, 8), (8, 8), (8, 8))
+    options = {"template": "UBFuse", "implementation": "pallas_cpu"}
+    fused = jao.fuse(lambda a, b, c: (c + 2) ** (a @ b).T, **options)
+    assert_matches(fused(a, b, c), np.float32((c + 2) ** (np.float64(a) @ b).T), CLOSE)

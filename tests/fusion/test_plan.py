@@ -191,3 +191,11 @@ def test_copies_and_few_rows_are_reported(rows, dtype, implementation, line):
     assert plan.regions[0].implementation == implementation
     assert re.search(f"\n  {line}", str(plan))
     assert str(plan).count("must transpose") == (plan.regions[0].copies is not None)
+
+
+def test_another_operator_is_listed_by_its_name():
+    def layer(x, w):
+        return jnp.dot(jao.elewise.dynamic_quant(x)[0], w, preferred_element_type=jnp.int32) + 1
+
+    plan = jao.fuse(layer).plan(spec((8, 8)), spec((8, 8), jnp.int8), device="cpu")
+    assert [name for name, _ in plan.left_to_xla] == ["dynamic_quant"]

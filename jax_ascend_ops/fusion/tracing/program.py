@@ -9,6 +9,8 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 
+from jax_ascend_ops.core.operator import Call
+
 # Which of the two a call holds depends on the primitive and on the version of JAX.
 AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
 
@@ -95,8 +97,17 @@ class Step:
             results = self.primitive.bind(*operands, **params)
         return results if self.primitive.multiple_results else [results]
 
+    @property
+    def operator_name(self) -> str | None:
+        """The operator of this library, such as a quantiser, that the step is or directly wraps."""
+        equations = _open(self.body).eqns if self.is_wrapper else [self.equation]
+        calls = (each.params.get("call") for each in equations)
+        return next((call.operator.name for call in calls if isinstance(call, Call)), None)
+
     def __str__(self) -> str:
-        """The step's name in a plan, such as "add" or "relu (custom_jvp)"."""
+        """The step's name in a plan, such as "add", "relu (custom_jvp)" or "dynamic_quant"."""
+        if self.operator_name is not None:
+            return self.operator_name
         if not self.is_wrapper:
             return self.primitive.name
         return f"{_open(self.body).debug_info.func_name} ({_WRAPPERS[self.primitive].user_name})"

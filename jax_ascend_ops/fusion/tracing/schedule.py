@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from jax.extend.core import JaxprEqn, jaxprs_in_params, primitives
 
 from jax_ascend_ops.core.explain import equations_of
-from jax_ascend_ops.core.operator import Call, Request
+from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.fusion import ops
 from jax_ascend_ops.fusion.operator import MATMUL
 from jax_ascend_ops.fusion.partitioner import Template
@@ -34,7 +34,7 @@ class Schedule:
         nested: For each call with a matmul inside, the schedules of its bodies.
         reasons: For each other step in `items`, why it is not fused. Only plans read them.
         has_unreachable_matmul: Whether a matmul lies inside a step that is not scheduled, such as a
-            loop.
+            `shard_map`.
     """
 
     program: Program
@@ -57,9 +57,20 @@ def make_schedule(
         is_optional: Whether any matmul that a named kernel cannot run is left to XLA, as in the
             body of a loop. Otherwise only an 8-bit one is.
     """
-    program = flatten(jaxpr)
     if template is not Template.Fixpip:
-        program = rewrites.bring_epilogues_to_matmuls(program)
+        rewritten = rewrites.bring_epilogues_to_matmuls(flatten(jaxpr))
+        schedule = _schedule(rewritten, template, request, is_optional)
+        # A rewrite may bring an op into an epilogue that the named kernel, if it must fuse, lacks.
+        regions = (item for item in schedule.items if isinstance(item, Region))
+        refusals = (named_kernel.unsupported_reason(request, region) for region in regions)
+        if template is not Template.UBFuse or not any(refusals):
+            return schedule
+    return _schedule(flatten(jaxpr), template, request, is_optional)
+
+
+def _schedule(
+    program: Program, template: Template | None, request: Request, is_optional: bool
+) -> Schedule:
     refused: dict[Step, str] = {}
     while True:
         scheduler = _Scheduler(program, template, request, is_optional, refused)
@@ -137,8 +148,8 @@ class _Scheduler:
             reason = "contains a call of fuse or matmul, which has its own plan"
         elif drafts := [self._draft_of[value] for value in step.inputs if value in self._draft_of]:
             reason = self._extend_region(max(drafts, key=lambda draft: draft.stage), step)
-        elif (name := _other_operator_in(step)) is not None:
-            reason = f"calls {name}, which chooses its own implementation; see explain"
+        elif step.operator_name is not None:
+            reason = "is an operator that chooses its own implementation; see explain"
         elif not self._nested_results.isdisjoint(step.inputs):
             reason = (
                 "the matmul is inside a loop, a branch, a checkpoint or a custom derivative, "
@@ -339,13 +350,6 @@ def _contains(step: Step, predicate: Callable[[JaxprEqn], bool]) -> bool:
     """Whether the predicate holds for any equation that is nested in the step."""
     bodies = jaxprs_in_params(step.params)
     return any(predicate(equation) for body in bodies for equation in equations_of(body))
-
-
-def _other_operator_in(step: Step) -> str | None:
-    """The name of an operator of this library, such as a quantiser, that the step calls."""
-    nested = (each for body in jaxprs_in_params(step.params) for each in equations_of(body))
-    found = (each.params.get("call") for each in (step.equation, *nested))
-    return next((call.operator.name for call in found if isinstance(call, Call)), None)
 
 
 def _is_operator_call(equation: JaxprEqn) -> bool:
