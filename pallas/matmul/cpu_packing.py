@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas.backends.cpu import loops, primitives
+from jax_ascend_ops.pallas.backends.cpu import loops, primitives, transposes
 from jax_ascend_ops.pallas.compat import pl
 
 _ROWS_AHEAD = 8  # How far ahead of the row of x2 that is being packed its rows are prefetched.
@@ -79,13 +79,11 @@ def pack_panels(
             panels[panel, word] = _words_across(x2, first_term, word, own)
 
     def copy_columns(panel: jax.Array) -> None:
-        def copy_strip(strip: Any) -> None:
-            @loops.each(0, columns)
-            def _(column: jax.Array) -> None:
-                line = x2.at[first_column(panel) + column]
-                panels[panel, strip, column] = _words_along(line, first_term, strip)
-
-        loops.for_strips(words, copy_strip)
+        first = first_column(panel)
+        transposes.store_columns(
+            panels.at[panel],
+            lambda column, strip: _words_along(x2.at[first + column], first_term, strip),
+        )
 
     if transposed:
         loops.each(0, count)(copy_columns)

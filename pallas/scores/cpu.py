@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas.backends.cpu import loops, primitives, product
+from jax_ascend_ops.pallas.backends.cpu import loops, primitives, product, transposes
 from jax_ascend_ops.pallas.backends.cpu.launch import Stage, View, launch
 from jax_ascend_ops.pallas.broadcasting import split
 from jax_ascend_ops.pallas.compat import pl
@@ -80,7 +80,8 @@ def score_keys(
         """Decodes the keys from `first` on. Returns for each whether its block exists."""
         words_ref = jax.empty_ref(jax.ShapeDtypeStruct((words, lanes), jnp.int32))
         scales_ref = jax.empty_ref(jax.ShapeDtypeStruct((groups, lanes), refs.scales.dtype))
-        exists_ref = jax.empty_ref(jax.ShapeDtypeStruct((lanes,), jnp.int32))
+        by_key = jax.ShapeDtypeStruct((lanes,), jnp.int32)
+        slots_ref, exists_ref = jax.empty_ref(by_key), jax.empty_ref(by_key)
 
         @loops.each(0, lanes)
         def _(lane: jax.Array) -> None:
@@ -88,17 +89,14 @@ def score_keys(
             primitives.prefetch(refs.codes.at[later, : min(words, 64)])
             primitives.prefetch(refs.scales.at[later, :1])
             slot, exists = locate(refs, sequence, first + lane)
-            exists_ref[lane] = exists.astype(jnp.int32)
-
-            # Transposing whole words takes a fraction of the moves that single codes would.
-            @loops.each(0, words // 4)
-            def _(step: jax.Array) -> None:
-                for k in range(4):
-                    words_ref[step * 4 + k, lane] = refs.codes[slot, step * 4 + k]
+            slots_ref[lane], exists_ref[lane] = slot, exists.astype(jnp.int32)
 
             @loops.each(0, groups)
             def _(group: jax.Array) -> None:
                 scales_ref[group, lane] = refs.scales[slot, group]
+
+        # Transposing whole words takes a fraction of the moves that single codes would.
+        transposes.store_columns(words_ref, lambda lane, strip: refs.codes[slots_ref[lane], strip])
 
         @loops.each(0, groups)
         def _(group: jax.Array) -> None:

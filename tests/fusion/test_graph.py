@@ -75,7 +75,8 @@ def test_the_drawing_has_each_node_in_a_place_of_its_own(builder):
         builder.graph.vector("a < b", "Lt", builder.matmul(), builder.load(builder.data0))
     )
     boxes = xml.etree.ElementTree.fromstring(graph._repr_svg_()).findall("{*}g")
-    assert sorted(box.findtext("{*}title") for box in boxes) == sorted(map(repr, graph.nodes))
+    titles = [box.findtext("{*}title").splitlines()[0] for box in boxes]
+    assert sorted(titles) == sorted(map(repr, graph.nodes))
     corners = {(box.find("{*}rect").get("x"), box.find("{*}rect").get("y")) for box in boxes}
     assert len(corners) == len(graph.nodes)
 

@@ -74,7 +74,7 @@ def test_a_w8a8_layer_leaves_nothing_large_to_xla(scale, rows):
     fused = jao.fuse(layer)
     assert [call.operator for call in jao.explain(fused, *arrays)] == ["dynamic_quant", "matmul"]
     plan = fused.plan(*arrays)
-    assert all("calls dynamic_quant" in reason for _, reason in plan.left_to_xla), plan
+    assert [name for name, _ in plan.left_to_xla] == ["dynamic_quant"], plan
     (region,) = plan.regions
     loads = [node for node in region.graph.nodes if node.op == "Load"]
     assert max(math.prod(load.layout.repeats) for load in loads) == 512 * 128
@@ -133,7 +133,7 @@ def test_a_named_kernel_without_8_bit_matmuls_leaves_them_to_xla(dtype):
     fused = jao.fuse(function, implementation="interpret_tpu")
     plan = fused.plan(q, w, x)
     assert epilogue_ops(plan) == ["add"]
-    assert "interpret_tpu cannot run it: the matmul's operands must be" in str(plan)
+    assert "interpret_tpu cannot run it: the TPU kernel does not multiply 8-bit" in str(plan)
     assert_matches(fused(q, w, x), function(q, w, x), CLOSE)
     with pytest.raises(jao.UnsupportedError, match="float32 or bfloat16"):
         jao.matmul(q, w, implementation="interpret_tpu")
