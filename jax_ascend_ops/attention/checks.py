@@ -14,6 +14,8 @@ _MAX_HEADS = _MAX_WIDTH = 2**16
 
 
 def check_scale(scale: Any) -> float:
+    if scale is None:
+        raise TypeError("scale must be given, since no default suits every model; got None")
     array = inputs.as_array("scale", scale) if type(scale) is not float else np.float64(scale)
     if inputs.is_traced(array) or array.ndim or array.dtype.kind in "bc":
         raise TypeError(

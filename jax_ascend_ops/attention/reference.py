@@ -60,7 +60,8 @@ def attend(
 
         scores = jnp.where(kept, scale * einsum("bghd,bkgd->bghk", q, keys), -jnp.inf)
         largest = lax.stop_gradient(scores.max(-1, keepdims=True))
-        is_empty = largest == -jnp.inf
+        # On a CPU, jax 0.10 can drop a NaN from a maximum, so that does not decide this.
+        is_empty = (scores == -jnp.inf).all(-1, keepdims=True)
         shift = jnp.where(is_empty, 0, largest)
         weights = jnp.exp(scores - shift)
         total = jnp.where(is_empty, 1, weights.sum(-1, keepdims=True))

@@ -16,12 +16,12 @@ from jax_ascend_ops.attention.operands import (
     LatentKeys,
 )
 from jax_ascend_ops.attention.softmax import SoftmaxTerms
-from jax_ascend_ops.bag.xla.runs import merge_runs, sort_into_runs
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota, take, take_rows
 from jax_ascend_ops.core.operator import Backend
 from jax_ascend_ops.core.pieces import Piece, Pieces, scan_pieces, widens_bfloat16_slices
+from jax_ascend_ops.core.runs import merge_runs, sort_into_runs
 from jax_ascend_ops.core.types import ArrayType, Extent
 from jax_ascend_ops.indexer.formats import FORMATS
 

@@ -260,6 +260,10 @@ def select(
             (operands, jnp.zeros((*operands.limits.shape, top_k), jnp.int32))
         )
         with jax.debug_infs(False):  # The -inf of a masked key never reaches the caller.
-            return scan_pieces(pieces, select_piece, None, blank, by_query, operands.block_table)[1]
+            # Otherwise XLA may widen all of a bfloat16 or FP8 q, ahead of the loop.
+            table = operands.block_table
+            return scan_pieces(
+                pieces, select_piece, None, blank, by_query, table, bfloat16_as_bits=True
+            )[1]
 
     return meshes.with_auto_axes(run, _by_query_spec(arguments), arguments)

@@ -227,7 +227,8 @@ def scores(operands: ScoreInputs[jax.Array], *, quantiser: Quantiser, block_size
     is_used = operands.limits[:, :, None] > 0
     q = jnp.where(is_used[..., None], operands.q.astype(jnp.float32), 0)
     logits = jnp.einsum("bqhd,bkd->bqhk", q, keys, precision="highest")
-    totals = (jnp.where(is_used, operands.weights, 0)[..., None] * jax.nn.relu(logits)).sum(2)
+    rectified = jnp.where(logits <= 0, 0, logits)  # On a CPU, jax 0.10's relu can drop a NaN.
+    totals = (jnp.where(is_used, operands.weights, 0)[..., None] * rectified).sum(2)
     # This is NaN for a visible key that does not exist, without making a NaN for any other.
     missing = jnp.where(visible & ~exists[:, None], int32(floats.bits_of(np.nan, np.float32)), 0)
     return jnp.where(visible, totals + floats.from_bits(missing, jnp.float32), -jnp.inf)

@@ -57,16 +57,15 @@ def attend(
 
             @block.for_panels
             def _(panel: jax.Array, heads: Any) -> None:
-                def scale_scores(j: jax.Array, most: jax.Array) -> jax.Array:
-                    weights[j, heads] = scores = weights[j, heads] * np.float32(scale)
-                    return jnp.where(scores > most, scores, most)
+                def raise_maximum(j: jax.Array, most: jax.Array) -> jax.Array:
+                    return jnp.where(weights[j, heads] > most, weights[j, heads], most)
 
                 def exponentiate(j: jax.Array, added: jax.Array) -> jax.Array:
                     weights[j, heads] = weight = jnp.exp(weights[j, heads] - shift)
                     return added + weight
 
                 before = largest[heads]
-                largest[heads] = loops.fold(0, chunk.size, scale_scores, before)
+                largest[heads] = loops.fold(0, chunk.size, raise_maximum, before)
                 shift = _shift(largest[heads])
                 decay[heads] = jnp.exp(before - shift)
                 added = loops.fold(0, chunk.size, exponentiate, jnp.zeros_like(shift))
@@ -77,7 +76,7 @@ def attend(
             )
 
         kept = jax.empty_ref(jax.ShapeDtypeStruct((extents.entries,), jnp.int32))
-        block.for_chunks(refs, kept, [block.transposed(refs.q)], include)
+        block.for_chunks(refs, kept, [block.transposed(refs.q)], scale, include)
 
         @block.for_panels
         def _(panel: jax.Array, heads: Any) -> None:

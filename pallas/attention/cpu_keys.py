@@ -170,6 +170,7 @@ class Block:
         refs: AttentionOperands,
         kept: Any,
         panels: Sequence[jax.Ref],
+        scale: float,
         visit: Callable[["Chunk"], None],
     ) -> jax.Array:
         """Calls `visit` for each chunk of the list, and returns the number of kept keys.
@@ -178,6 +179,8 @@ class Block:
             kept: int32 [K], which receives the rows of the kept keys.
             panels: From `transposed`: the queries, to be multiplied by the keys, and optionally
                 what is to be multiplied by the values.
+            scale: The factor of the first product. A score is rounded here, alike in both passes.
+                Fused into a later subtraction, its rounding error would reach the exponent.
         """
         extents, size, tile = self.extents, self.tiling.keys, self.tiling.score_tile
         widths = extents.key_width, extents.value_width
@@ -192,11 +195,12 @@ class Block:
             return kept[lax.min(index, count - 1)]
 
         def multiply_tile(rows: Any, panel: jax.Array, heads: Any) -> None:
-            for chunk, width, right, result in zip(
-                (keys, values), widths, panels, products, strict=False
+            for chunk, width, factor, right, result in zip(
+                (keys, values), widths, (scale, 1), panels, products, strict=False
             ):
                 for k, row in enumerate(product.multiply(chunk.at[rows, :width], right.at[panel])):
-                    result[rows.start + k, heads] = row
+                    scaled = lax.optimization_barrier(row * np.float32(factor))
+                    result[rows.start + k, heads] = scaled
 
         @loops.each(0, loops.count_of(count, size))
         def _(number: jax.Array) -> None:

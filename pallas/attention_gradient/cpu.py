@@ -28,6 +28,7 @@ from jax_ascend_ops.pallas.broadcasting import split
 from jax_ascend_ops.pallas.compat import pl
 from jax_ascend_ops.pallas.tiling import ceil_div, round_up
 
+_OF_KEY, _OF_VALUE = 0, 1  # The halves of a row of `_Wave.weights`, and their `sources`.
 _ROWS_AHEAD = 24  # How far ahead of the key in use the gradients' rows are prefetched.
 
 
@@ -89,7 +90,7 @@ def gradients(
     padded_heads = head_tiles * tiling.heads
     stored = jax.tree.leaves((operands.keys, operands.values)) if for_keys else []
     # Which halves of the weights make each gradient. In the MLA form a key's includes its value's.
-    halves = [(0, 1)] if operands.values is None else [(0,), (1,)]
+    halves = [(_OF_KEY, _OF_VALUE)] if operands.values is None else [(_OF_KEY,), (_OF_VALUE,)]
 
     def walk_list(number: jax.Array, *flat_refs: Any) -> None:
         refs, in_wave = _Refs(*flat_refs), Block.number(number, extents, tiling, decode)
@@ -115,7 +116,9 @@ def gradients(
     stages = [Stage(walk_list, range(tiling.queries * extents.groups * head_tiles))]
     stages += map(add_to, range(len(stored)))
     sources = [whole_strips(x) for x in (operands.q, cotangents.d_out)] if for_keys else []
-    by_head = (with_padded_heads(x, tiling) for x in cotangents[1:])
+    by_head = (
+        with_padded_heads(x, tiling) for x in (cotangents.lse, cotangents.share, cotangents.offset)
+    )
     cotangents = Cotangents(cotangents.d_out, *by_head)
     lists, entries = (tiling.queries, extents.groups), extents.entries if for_keys else 0
     wave = _Wave(
@@ -150,16 +153,17 @@ def _walk_list(block: Block, refs: _Refs, own: _Wave, scale: float, for_keys: bo
     sums = block.head_sums(extents.key_width)
 
     def include(chunk: Chunk) -> None:
-        d_scores, d_weights = chunk.products
+        d_scores, d_weights = chunk.products  # Each score is replaced by its gradient.
 
         @block.for_panels
         def _(panel: jax.Array, heads: Any) -> None:
             at = block.query, block.group, block.head_tile, heads
-            lse, share, offset = (ref[at] for ref in refs.cotangents[1:])
+            given = refs.cotangents
+            lse, share, offset = given.lse[at], given.share[at], given.offset[at]
 
             @loops.each(0, chunk.size)
             def _(j: jax.Array) -> None:
-                weights = jnp.exp(d_scores[j, heads] * np.float32(scale) - lse)
+                weights = jnp.exp(d_scores[j, heads] - lse)
                 d_score = np.float32(scale) * weights * (share * d_weights[j, heads] - offset)
                 d_scores[j, heads] = d_score
                 for half, value in enumerate((d_score, share * weights) if for_keys else ()):
@@ -170,7 +174,7 @@ def _walk_list(block: Block, refs: _Refs, own: _Wave, scale: float, for_keys: bo
 
     kept = jax.empty_ref(jax.ShapeDtypeStruct((extents.entries,), jnp.int32))
     panels = [block.transposed(ref) for ref in (refs.operands.q, refs.cotangents.d_out)]
-    count = block.for_chunks(refs.operands, kept, panels, include)
+    count = block.for_chunks(refs.operands, kept, panels, scale, include)
 
     @block.for_real_heads
     def _(number: jax.Array, head: jax.Array) -> None:

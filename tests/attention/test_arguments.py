@@ -63,7 +63,7 @@ def test_the_calls_that_the_errors_start_from_are_valid():
         ({"k": None}, "k must be an array"),
         ({"k": jax.eval_shape(lambda: ones(2, 6, 2, 8, dtype=jnp.float8_e4m3fn))}, "k must be fl"),
         *(({"scale": x}, "scale must be a real number") for x in (spec(()), [1.0], True, 1j)),
-        ({"scale": None}, "scale must be"),
+        ({"scale": None}, "scale must be given"),
         ({"value_dim": 5.0}, "value_dim must be an integer"),
         ({"causal": "yes"}, "causal must be True or False"),
         ({"return_lse": None}, "return_lse must be True or False"),

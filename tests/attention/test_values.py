@@ -263,3 +263,25 @@ def test_float64(x64, implementation):
     problem.indices = problem.indices.astype(np.int64)
     problem.indices[:, :, 0] = 2**32 + 1
     check(problem, implementation)
+
+
+@pytest.mark.parametrize("implementation", ["reference", "xla", CPU_KERNEL])
+def test_a_lone_key_has_a_weight_of_one_in_both_passes_whatever_its_score(implementation):
+    q = np.float32([1e5, 1e7, 1e9, 1e11]).reshape(4, 1, 1, 1)
+    one, indices = np.ones_like(q), np.zeros((4, 1, 1), np.int32)
+
+    def total(v):
+        options = {"scale": 0.1352, "implementation": implementation}
+        return jao.sparse_attention(q, one, v, indices, **options).sum()
+
+    assert_matches(jax.jit(jax.value_and_grad(total))(one), (np.float32(4), one))
+
+
+@pytest.mark.parametrize("implementation", ["reference", "xla", CPU_KERNEL])
+@pytest.mark.thorough
+def test_a_nan_query_with_a_long_list_is_nan_and_not_empty(implementation):
+    q, k = np.ones((1, 2, 64, 32), np.float32), np.ones((1, 512, 1, 32), np.float32)
+    q[0, 0, 3, 0] = np.nan
+    indices = np.tile(np.arange(512), (1, 2, 1))
+    out = jao.sparse_attention(q, k, k, indices, scale=1.0, implementation=implementation)
+    assert np.argwhere(np.isnan(out).any(-1)).tolist() == [[0, 0, 3]]

@@ -153,6 +153,14 @@ def test_the_top_k_never_holds_all_scores(implementation, batch, queries, block_
     assert temporary_bytes(best, real_size(batch, queries, block_size)) < 512 * MIB
 
 
+@on_cpu_only
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float8_e4m3fn], ids=["bfloat16", "FP8"])
+def test_narrow_queries_are_widened_a_piece_at_a_time(dtype):
+    q, *others = real_size(1, 32768, 64)
+    best = functools.partial(jao.lightning_indexer, top_k=2048)
+    assert temporary_bytes(best, [spec(q.shape, dtype), *others]) < 70 * MIB  # As float32, 1024.
+
+
 # The derivatives.
 
 

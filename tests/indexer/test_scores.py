@@ -15,6 +15,7 @@ from tests.indexer.support import CACHE_FORMATS, cache_of
 from tests.sampling import sample_product
 from tests.support import (
     ALL_BUT_THE_CPU_KERNEL,
+    CPU_KERNEL,
     assert_matches,
     on_cpu_only,
     spec,
@@ -174,3 +175,16 @@ def test_xla_holds_neither_all_products_nor_all_keys():
         spec((4, 1, 64, 128)), spec((4, 1, 64)), cache, *table_and_lengths
     ).compile()
     assert program.memory_analysis().temp_size_in_bytes < 8e6  # Those take 34 MB and 67 MB.
+
+
+@pytest.mark.parametrize("implementation", ["reference", "xla", CPU_KERNEL])
+@pytest.mark.thorough
+def test_a_nan_key_scores_nan_among_many_heads(implementation):
+    keys = np.ones((192, 32), np.float32)
+    keys[5, 0] = np.nan
+    q, weights = np.ones((1, 2, 65, 32), np.float32), np.ones((1, 2, 65), np.float32)
+    cache, _ = cache_of(keys, 64, mode=0)
+    scores = jao.indexer_scores(
+        q, weights, cache, [[0, 1, 2]], [192], implementation=implementation
+    )
+    assert np.argwhere(np.isnan(scores)).tolist() == [[0, 0, 5], [0, 1, 5]]

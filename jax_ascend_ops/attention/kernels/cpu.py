@@ -104,7 +104,9 @@ def _gradients(
 ) -> AttentionGradients[jax.Array]:
     extents, terms = _extents(inputs, value_dim), SoftmaxTerms.of(inputs.sinks, results, cotangents)
     d_out = _view(cotangents.out, *extents[:3], value_dim)
-    given = backward.Cotangents(d_out, *(_by_group(x, extents) for x in terms[:3]))
+    given = backward.Cotangents(
+        d_out, *(_by_group(x, extents) for x in (terms.lse, terms.share, terms.offset))
+    )
     d_q, totals = backward.gradients(
         _DECODE, extents, tiling, _operands(inputs, extents), given, scale, for_keys=for_keys
     )

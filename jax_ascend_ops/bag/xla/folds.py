@@ -17,10 +17,10 @@ from jax import lax
 
 from jax_ascend_ops.bag.bags import Bags, is_pooled
 from jax_ascend_ops.bag.xla.groups import GroupedBags, Groups
-from jax_ascend_ops.bag.xla.runs import BLOCK, add_runs, merge_runs
 from jax_ascend_ops.core.cpu_loops import threaded_loop
 from jax_ascend_ops.core.indexing import int32, iota, take, take_rows
 from jax_ascend_ops.core.inputs import is_static
+from jax_ascend_ops.core.runs import BLOCK, add_runs, merge_runs
 
 Strategy = Literal["columns", "scatter", "tree", "empty"]
 

@@ -11,11 +11,11 @@ from jax_ascend_ops.bag.bags import Bags
 from jax_ascend_ops.bag.index_gradients import IndexGradients, first_position_of_rows
 from jax_ascend_ops.bag.options import GradientAttributes
 from jax_ascend_ops.bag.xla.repeats import add_repeats
-from jax_ascend_ops.bag.xla.runs import merge_runs, sort_into_runs
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty, is_static
 from jax_ascend_ops.core.operator import Backend
+from jax_ascend_ops.core.runs import merge_runs, sort_into_runs
 from jax_ascend_ops.core.types import ArrayType, Extent, Shape
 
 # On a CPU, finding repeats costs about 2 ns per table row by lookup, and 300 ns per index by

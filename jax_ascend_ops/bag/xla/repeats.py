@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ascend_ops.bag.index_gradients import IndexGradients
-from jax_ascend_ops.bag.xla.runs import add_runs
 from jax_ascend_ops.core.cpu_loops import threaded_loop
 from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_static
+from jax_ascend_ops.core.runs import add_runs
 
 # Roughly the most gradients that are added one after another. Rounding error grows with it.
 _LONGEST_SUM = 256

@@ -20,7 +20,7 @@ from jax_ascend_ops.pallas.backends.cpu import (
     shapes,
     tracing,
 )
-from jax_ascend_ops.pallas.backends.cpu.ir import F32, I32, Builder, Value, integer
+from jax_ascend_ops.pallas.backends.cpu.ir import F32, F64, I32, Builder, Value, integer
 from jax_ascend_ops.pallas.backends.cpu.memory import CACHE_LINE_BYTES, Window
 from jax_ascend_ops.pallas.tiling import Declined
 
@@ -154,6 +154,12 @@ def _function(lowering: Lowering, equation: JaxprEqn, x: Value) -> list[Value]:
     return [elementwise.convert(b, y, x.dtype)]
 
 
+def _barrier(lowering: Lowering, equation: JaxprEqn, *operands: Value) -> list[Value]:
+    """Keeps a float's product from being fused with a sum that follows, so that it is rounded."""
+    fence = functools.partial(lowering.builder.intrinsic, "arithmetic.fence")
+    return [fence(x) if x.dtype in (F32, F64) else x for x in operands]
+
+
 def _cond(
     lowering: Lowering, equation: JaxprEqn, index: Value, *operands: Value | Window
 ) -> list[Value]:
@@ -198,6 +204,7 @@ RULES: dict[str, Callable[..., Sequence[Any]]] = {
     "empty_ref": _empty_ref,
     "get": _get,
     "jit": _call("jaxpr"),
+    "optimization_barrier": _barrier,
     "scan": _scan,
     "swap": _swap,
     "while": _while,
