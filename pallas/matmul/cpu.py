@@ -157,7 +157,7 @@ def _prefetch_share(
 ) -> None:
     """Prefetches this panel's share of the rows of x1 that are packed next."""
     share = ceil_div(tiling.depth, tiling.columns // tiling.tile.columns)
-    terms = pl.ds(first_term + loops.tile_start(panel, share, tiling.depth), share)
+    terms = pl.ds(first_term + lax.min(panel * share, np.int32(tiling.depth - share)), share)
     loops.each(0, tiling.tile.rows)(
         lambda k: primitives.prefetch(x1.at[loops.clamp(first_row + k, x1.shape[0]), terms])
     )

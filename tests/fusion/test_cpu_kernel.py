@@ -59,6 +59,11 @@ def test_the_overlap_of_the_last_part_of_k_is_summed_once_even_if_it_is_infinite
     assert got.tolist() == [[np.inf, -np.inf, np.inf], [17, 15, 17]]
 
 
+def test_fewer_terms_than_panels():
+    x, w = np.ones((5, 2), np.float32), np.ones((2, 531), np.float32)
+    assert_matches(jao.matmul(x, w, implementation="pallas_cpu"), np.full((5, 531), 2, np.float32))
+
+
 def test_int8_sums_at_the_extremes_are_exact():
     """A product of bytes that saturates in 16 bits, as x86's pmaddubsw does, would fail here."""
     x = np.int8([[-128], [127]]).repeat(4097, 1)
