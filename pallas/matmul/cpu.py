@@ -82,9 +82,18 @@ def matmul(
             def _(panel: jax.Array) -> None:
                 own = sums.at[row_tile if steps > 1 else 0, panel]
                 columns = pl.ds(first_column(panel), tile.columns)
+                # What is read or written next arrives while this panel is multiplied.
                 if not problem.transpose_x1:
-                    _prefetch_share(refs.x1, row + tile.rows, first_term, panel, tiling)
-                pl.when(is_last)(lambda: _prefetch_tile(refs, row, tile.rows, columns))
+                    share = ceil_div(tile.rows, panels_per_span)
+                    later, own_terms = row + tile.rows + panel * share, pl.ds(first_term, depth)
+                    pl.when(panel * share < tile.rows)(
+                        lambda: _prefetch_rows(refs.x1, later, share, own_terms)
+                    )
+
+                @pl.when(is_last)
+                def _() -> None:
+                    for ref in (*filter(is_matrix, refs.operands), *refs.results):
+                        _prefetch_rows(ref, row, tile.rows, columns)
 
                 @loops.each(0, len(x2s))
                 def _(which: jax.Array) -> None:
@@ -152,24 +161,9 @@ def _store_sums(sums: Any, added: Sequence[jax.Array], *, is_first: bool | jax.A
         lax.cond(is_first, lambda: store(False), lambda: store(True))
 
 
-def _prefetch_share(
-    x1: Any, first_row: jax.Array, first_term: jax.Array, panel: jax.Array, tiling: CpuMatmulTiling
-) -> None:
-    """Prefetches this panel's share of the rows of x1 that are packed next."""
-    share = ceil_div(tiling.depth, tiling.columns // tiling.tile.columns)
-    terms = pl.ds(first_term + lax.min(panel * share, np.int32(tiling.depth - share)), share)
-    loops.each(0, tiling.tile.rows)(
-        lambda k: primitives.prefetch(x1.at[loops.clamp(first_row + k, x1.shape[0]), terms])
-    )
-
-
-def _prefetch_tile(refs: _Arrays, first_row: jax.Array, rows: int, columns: Any) -> None:
-    """Prefetches what the epilogue will read and write, so that it arrives during the product."""
-
-    @loops.each(0, rows)
-    def _(k: jax.Array) -> None:
-        for ref in (*filter(is_matrix, refs.operands), *refs.results):
-            primitives.prefetch(ref.at[loops.clamp(first_row + k, ref.shape[0]), columns])
+def _prefetch_rows(ref: Any, first_row: jax.Array, count: int, columns: Any) -> None:
+    for k in range(count):
+        primitives.prefetch(ref.at[loops.clamp(first_row + k, ref.shape[0]), columns])
 
 
 def _finish(

@@ -15,7 +15,7 @@ from jax import lax
 from jax_ascend_ops.pallas.backends.cpu import loops, primitives, transposes
 from jax_ascend_ops.pallas.compat import pl
 
-_ROWS_AHEAD = 8  # How far ahead of the row of x2 that is being packed its rows are prefetched.
+_ROWS_AHEAD = 16  # How far ahead of the row of x2 that is being packed its rows are prefetched.
 
 
 def _words_along(line: Any, first_term: jax.Array, words: Any) -> jax.Array:
@@ -65,11 +65,9 @@ def pack_panels(
     Args:
         first_column: Where in x2 a panel starts, given its number.
     """
-    _, words, columns = panels.shape
+    (_, words, columns), terms = panels.shape, 2 if x2.dtype == np.int8 else 1
 
     def copy_word(word: jax.Array) -> None:
-        terms = 2 if x2.dtype == np.int8 else 1
-
         @loops.each(0, count)
         def _(panel: jax.Array) -> None:
             own = pl.ds(first_column(panel), columns)
@@ -80,10 +78,13 @@ def pack_panels(
 
     def copy_columns(panel: jax.Array) -> None:
         first = first_column(panel)
-        transposes.store_columns(
-            panels.at[panel],
-            lambda column, strip: _words_along(x2.at[first + column], first_term, strip),
-        )
+
+        def read(column: jax.Array, strip: Any) -> jax.Array:
+            later = loops.clamp(first + column + _ROWS_AHEAD, x2.shape[0])
+            primitives.prefetch(x2.at[later, pl.ds(first_term + strip.start * terms, 1)])
+            return _words_along(x2.at[first + column], first_term, strip)
+
+        transposes.store_columns(panels.at[panel], read)
 
     if transposed:
         loops.each(0, count)(copy_columns)

@@ -6,6 +6,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ascend_ops.pallas.backends.cpu import host
 from jax_ascend_ops.pallas.backends.cpu.product import RegisterTile
 from jax_ascend_ops.pallas.backends.cpu.tiling import CpuTiling, cost_of_products, threads_for
 from jax_ascend_ops.pallas.matmul.tiling import MatmulProblem
@@ -17,11 +18,13 @@ from jax_ascend_ops.pallas.tiling import (
     round_up,
 )
 
-CPU_SWEEP = ({"rows": 132}, {"rows": 1056}, {"columns": 64}, {"columns": 256}, {"depth": 256})
+CPU_SWEEP = ({"rows": 132}, {"rows": 1056}, {"columns": 64}, {"columns": 256}, {"depth": 512})
 
 _PANELS_BYTES = 2**18  # The packed part of x2 should stay in the second-level cache.
+_LEAST_ROWS, _LEAST_COLUMNS, _LEAST_TERMS = 32, 64, 16
+_LEAST_PRODUCTS = 64**3
 _ENOUGH_BLOCKS = 8
-_LEAST_SPLIT_ROWS = 128  # With fewer, packing x2 would take a noticeable share of a block's time.
+_SMALLER_BLOCKS = ((528, 128), (264, 128), (264, 96), (132, 96), (132, 64))  # rows and columns
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -54,7 +57,7 @@ def cpu_matmul(
     *,
     rows: int | None = None,
     columns: int | None = None,
-    depth: int = 512,
+    depth: int = 256,
     threads: int | None = None,
 ) -> CpuMatmulTiling:
     matrices, products = math.prod(problem.batch), len(problem.x2_columns)
@@ -68,12 +71,14 @@ def cpu_matmul(
     terms, tile = terms_per_word(problem), RegisterTile.for_columns(power_of_two_within(problem.n))
     depth = _even_parts(problem.k, depth * terms, terms)
     most_columns = min(max(_PANELS_BYTES * terms // (4 * depth * products), 1), 512)
+    most_rows = 528
+    # Smaller blocks pack more, and so are used only to give every thread some.
+    for fewer_rows, fewer_columns in _SMALLER_BLOCKS:
+        spans = ceil_div(problem.n, most_columns)
+        if matrices * ceil_div(problem.m, most_rows) * spans < _ENOUGH_BLOCKS:
+            most_rows, most_columns = fewer_rows, min(fewer_columns, most_columns)
+    rows = _even_parts(problem.m, rows or most_rows, tile.rows)
     columns = _even_parts(problem.n, columns or most_columns, tile.columns)
-    if rows is None:
-        rows, spans = 528, matrices * ceil_div(problem.n, columns)
-        while rows > 2 * _LEAST_SPLIT_ROWS and spans * ceil_div(problem.m, rows) < _ENOUGH_BLOCKS:
-            rows //= 2
-    rows = _even_parts(problem.m, rows, tile.rows)
     require_elements(matrices * ceil_div(problem.m, rows) * ceil_div(problem.n, columns), "blocks")
     elements = matrices * problem.m * problem.n
     copies = None
@@ -92,4 +97,16 @@ def cpu_matmul(
 
 
 def _slower_reason(problem: MatmulProblem) -> str | None:
-    return "it has not been measured"
+    """The kernel is chosen only for the kinds of problem on which it was measured faster."""
+    if host.has_512_bit_vectors():
+        return "it has been measured against XLA only on processors without AVX-512"
+    if problem.m < _LEAST_ROWS or problem.n < _LEAST_COLUMNS or problem.k < _LEAST_TERMS:
+        return (
+            f"XLA can be faster unless M is at least {_LEAST_ROWS}, N {_LEAST_COLUMNS} and K "
+            f"{_LEAST_TERMS}; got (M, N, K) = {problem.m, problem.n, problem.k}"
+        )
+    if math.prod(problem.batch) * problem.m * problem.n * problem.k < _LEAST_PRODUCTS:
+        return f"XLA is as fast on fewer than {_LEAST_PRODUCTS} multiply-adds"
+    if problem.transpose_x1:
+        return "XLA can be faster for an x1 that is stored as [K, M]"
+    return None

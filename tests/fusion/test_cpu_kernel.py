@@ -1,5 +1,7 @@
 """The CPU's matmul kernel at the boundaries of its tiling, against float64 NumPy."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ import jax_ascend_ops as jao
 from jax_ascend_ops.pallas.backends.cpu import host
 from tests.fusion.support import BF16
 from tests.sampling import sample_product
-from tests.support import assert_matches, cpu_kernels, tiled
+from tests.support import assert_matches, cpu_kernels, spec, tiled
 
 pytestmark = cpu_kernels
 
@@ -69,6 +71,29 @@ def test_int8_sums_at_the_extremes_are_exact():
     x = np.int8([[-128], [127]]).repeat(4097, 1)
     got = jao.matmul(x, x, transpose_x2=True, implementation="pallas_cpu")
     assert_matches(got, np.int32(x) @ np.int32(x).T)
+
+
+@pytest.mark.parametrize(
+    ("is_wide", "extents", "transpose_x1", "reason"),
+    [
+        (False, (32, 64, 128), False, None),
+        (True, (512, 512, 512), False, "only on processors without AVX-512"),
+        (False, (31, 512, 512), False, "M is at least 32"),
+        (False, (512, 63, 512), False, "N 64"),
+        (False, (512, 512, 15), False, "K 16"),
+        (False, (32, 64, 127), False, "fewer than 262144 multiply-adds"),
+        (False, (512, 512, 512), True, "stored as [K, M]"),
+    ],
+)
+def test_it_is_chosen_only_where_it_was_measured_faster(
+    monkeypatch, is_wide, extents, transpose_x1, reason
+):
+    monkeypatch.setattr(host, "has_512_bit_vectors", lambda: is_wide)
+    m, n, k = extents
+    matmul = functools.partial(jao.matmul, transpose_x1=transpose_x1)
+    (call,) = jao.explain(matmul, spec((k, m) if transpose_x1 else (m, k)), spec((k, n)))
+    assert call.implementation == ("xla" if reason else "pallas_cpu")
+    assert reason is None or reason in call.declined["pallas_cpu"]
 
 
 def test_results_depend_on_neither_the_registers_nor_the_threads(monkeypatch):

@@ -63,7 +63,10 @@ def real_programs():
         stored = jnp.resize(table, (1024, 64, 1, 576))
         out, pull_back_out = jax.vjp(lambda q, k: attend(q, k, None, best), q, stored)
         attention = attend(q, latent, None, best), pull_back_out(out)
-        return pull_back(y), sparse, cache, elementwise, jao.tensor_equal(y, y), attention
+        codes = elementwise[2][0]
+        gelu = jao.fuse(lambda x: jax.nn.gelu(x @ x.T), implementation="pallas_cpu")(keys)
+        layers = gelu, jao.matmul(codes, codes, transpose_x2=True, implementation="pallas_cpu")
+        return pull_back(y), sparse, cache, elementwise, jao.tensor_equal(y, y), attention, layers
 
     lists = spec((131072,), jnp.int32), spec((4096,), jnp.int32), spec((131072,), jnp.float16)
     operands = spec((500_000, 128), jnp.float16), *lists, spec((4096, 128), jnp.bfloat16)
@@ -85,7 +88,7 @@ def assert_needs_no_library(assembly):
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_every_kernel_compiles_at_a_real_size(name):
     processor, prefetch, register = PROCESSORS[name]
-    assert len({program.name for program in real_programs()}) == 13
+    assert len({program.name for program in real_programs()}) == 14
     assembly = native.machine_code(runtime.module_text(), processor, as_assembly=True)
     assert "sched_yield" in called_functions(assembly)
     assert_needs_no_library(assembly)

@@ -29,14 +29,14 @@ def _float(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def _polynomial(x: jax.Array, terms: Sequence[float]) -> jax.Array:
+def polynomial(x: jax.Array, terms: Sequence[float]) -> jax.Array:
     total = jnp.full_like(x, terms[-1])
     for term in reversed(terms[:-1]):
         total = total * x + np.float32(term)
     return total
 
 
-def _within(x: jax.Array, limit: float) -> jax.Array:
+def within(x: jax.Array, limit: float) -> jax.Array:
     """Clips x, in one instruction for each side. NaN passes both tests."""
     x = jnp.where(x > limit, np.float32(limit), x)
     return jnp.where(x < -limit, np.float32(-limit), x)
@@ -50,7 +50,7 @@ def _nearest(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _small_expm1(x: jax.Array) -> jax.Array:
     """e^x - 1 for |x| up to ln(2) / 2."""
-    return x + x * x * _polynomial(x, _EXP_TERMS)
+    return x + x * x * polynomial(x, _EXP_TERMS)
 
 
 def _reduced(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -70,11 +70,11 @@ def _scaled(fraction: jax.Array, exponent: jax.Array) -> jax.Array:
 
 
 def exp(x: jax.Array) -> jax.Array:
-    return _scaled(*_reduced(_within(x, 90)))
+    return _scaled(*_reduced(within(x, 90)))
 
 
 def exp2(x: jax.Array) -> jax.Array:
-    x = _within(x, 130)
+    x = within(x, 130)
     whole, exponent = _nearest(x)
     return _scaled(_small_expm1((x - whole) * np.float32(math.log(2))), exponent)
 
@@ -95,7 +95,7 @@ def log(x: jax.Array) -> jax.Array:
     ratio = excess / (excess + 2)
     square = ratio * ratio
     # This is 2 · ratio plus the series, arranged so that the largest term is exact.
-    near_one = excess - ratio * (excess - 2 * square * _polynomial(square, _ATANH_TERMS))
+    near_one = excess - ratio * (excess - 2 * square * polynomial(square, _ATANH_TERMS))
     result = whole * _LN2_HIGH + (near_one + whole * _LN2_LOW)
     result = jnp.where(x < np.inf, result, x)
     return jnp.where(x == 0, -np.inf, jnp.where(x < 0, np.nan, result))
