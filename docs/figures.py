@@ -99,6 +99,16 @@ def cases_table(first: Report, *others: Report) -> str:
     return table(heading + [f"Fastest baseline, {jax_version(each)}" for each in others], rows)
 
 
+def arithmetic_table(reports: list[Report]) -> str:
+    """GFLOP/s of the cases that are bound by matrix products, and of the matmul timed with each."""
+    rows: dict[str, list[str]] = {}
+    for result in (x for report in reports for x in report["results"] if "flops" in x):
+        rates = [f"{rate / 1e9:.0f}" for rate in (result["flops"], result["matmul_flops"])]
+        rows.setdefault(result["case"], [result["case"]]).extend(rates)
+    heading = [f"{jax_version(each)}: {what}" for each in reports for what in ("ours", "matmul")]
+    return table(["GFLOP/s", *heading], list(rows.values()))
+
+
 def draw(reports: list[Report]) -> None:
     _, axes = plt.subplots(figsize=(8, 5), layout="constrained")
     operators = list(speedups_by_operator(reports[0]))
@@ -127,7 +137,8 @@ def draw(reports: list[Report]) -> None:
 if __name__ == "__main__":
     reports = [json.loads(pathlib.Path(path).read_text()) for path in sys.argv[1:]]
     page = (FOLDER / "performance.md").read_text()
-    for start, new in (("Operator", summary_table(reports)), ("Case", cases_table(*reports))):
+    tables = summary_table(reports), arithmetic_table(reports), cases_table(*reports)
+    for start, new in zip(("Operator", "GFLOP/s", "Case"), tables, strict=True):
         page = re.sub(rf"\| {start} \|.*\n(\|.*\n)*", new + "\n", page, count=1)
     (FOLDER / "performance.md").write_text(page)
     draw(reports)

@@ -52,7 +52,7 @@ def _fold_batch(
     axis = f"v{len(folded.axes)}"
     folded.axes = {axis: size, **folded.axes}
     for node in folded.nodes:
-        # Of the Data nodes only a packed weight has a layout.
+        # A Data node has no layout to extend, unless it is a packed weight that is read in halves.
         if node.op == "Scalar" or (node.op == "Data" and not node.layout.axis):
             continue
         source = node.inputs[0] if node.op == "Load" else node

@@ -357,3 +357,11 @@ def test_a_kernel_that_must_fuse_is_not_given_an_op_that_it_lacks_from_behind_a_
     options = {"template": "UBFuse", "implementation": "pallas_cpu"}
     fused = jao.fuse(lambda a, b, c: (c + 2) ** (a @ b).T, **options)
     assert_matches(fused(a, b, c), np.float32((c + 2) ** (np.float64(a) @ b).T), CLOSE)
+
+
+@pytest.mark.parametrize("batch", [(), (5,)])
+def test_a_vmapped_layer_with_one_input_and_one_output(batch):
+    x, w, bias = eighths((*batch, 1, 64), (*batch, 1, 64), (*batch, 1))
+    layer = jax.vmap(lambda v, w, bias: w @ v + bias, (0, None, None))
+    fused = jao.fuse(jax.vmap(layer) if batch else layer)
+    assert_matches(fused(x, w, bias), (x * w).sum(-1, keepdims=True) + bias[..., None])

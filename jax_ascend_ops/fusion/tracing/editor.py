@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 import jax
 
@@ -36,9 +36,9 @@ class Editor:
     def is_result(self, value: Value) -> bool:
         return value in self._outputs
 
-    def escapes(self, value: Value, steps: Iterable[Step]) -> bool:
+    def escapes(self, value: Value, steps: Container[Step]) -> bool:
         """Whether anything but these steps needs the value."""
-        return self.is_result(value) or not self._consumers[value].keys() <= set(steps)
+        return self.is_result(value) or any(x not in steps for x in self._consumers[value])
 
     def insert(self, origin: Step, step: Step) -> None:
         """Adds a step after `origin`, and after the steps that were added there before."""

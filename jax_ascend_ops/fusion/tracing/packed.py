@@ -46,8 +46,8 @@ class PackedProjection:
 def find(editor: Editor, dot: Step) -> PackedProjection | None:
     """The packed projection that starts with this matmul, if nothing else uses its product."""
     values = relayout.elementwise_closure(editor, dot.outputs[0])
-    steps = editor.in_order(value.producer for value in values[1:] if value.producer)
-    escaping = [value for value in values if editor.escapes(value, steps)]
+    inside = {value.producer for value in values[1:] if value.producer}
+    steps, escaping = editor.in_order(inside), [x for x in values if editor.escapes(x, inside)]
     # A custom derivative may mix the two halves, so it cannot be applied to each.
     if len(escaping) != 1 or editor.is_result(escaping[0]) or any(x.is_wrapper for x in steps):
         return None

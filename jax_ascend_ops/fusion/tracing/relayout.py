@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Container, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,9 @@ from jax_ascend_ops.fusion.tracing.views import (
     view_of,
 )
 
+# Each matmul of a residual network asks about all the steps of the stream.
+_IS_ELEMENTWISE: weakref.WeakKeyDictionary[Step, bool] = weakref.WeakKeyDictionary()
+
 
 def is_matmul(step: Step | None) -> bool:
     """Whether the step is a `dot_general` that starts a region, and whose layout may change."""
@@ -40,6 +44,12 @@ def is_matmul(step: Step | None) -> bool:
 
 def is_elementwise(step: Step) -> bool:
     """Whether the step could be part of an epilogue in any layout."""
+    if step not in _IS_ELEMENTWISE:
+        _IS_ELEMENTWISE[step] = _is_elementwise(step)
+    return _IS_ELEMENTWISE[step]
+
+
+def _is_elementwise(step: Step) -> bool:
     if len(step.outputs) != 1 or step.has_effects:
         return False
     if not all(map(is_plain, (*step.inputs, *step.outputs))):
@@ -69,12 +79,12 @@ def elementwise_consumers(editor: Editor, value: Value) -> list[Step]:
     ]
 
 
-def elementwise_closure(editor: Editor, value: Value) -> list[Value]:
-    """The value, and all that elementwise steps compute from it."""
+def elementwise_closure(editor: Editor, value: Value, known: Container[Step] = ()) -> list[Value]:
+    """The value, and all that elementwise steps compute from it, short of the `known` steps."""
     found, pending = {value: None}, [value]
     while pending:
         for step in elementwise_consumers(editor, pending.pop()):
-            if (result := step.outputs[0]) not in found:
+            if (result := step.outputs[0]) not in found and step not in known:
                 found[result] = None
                 pending.append(result)
     return list(found)

@@ -20,12 +20,17 @@ from jax_ascend_ops.fusion.tracing.views import (
     view_of,
 )
 
+_REWRITES_PER_STEP = 4
+
 
 def bring_epilogues_to_matmuls(program: Program) -> Program:
     """An equivalent program, with the same derivatives. The steps of `program` are reused."""
     editor = Editor(program)
     pending = [step for step in reversed(program.steps) if relayout.is_matmul(step)]
-    while pending:
+    # Every rewrite leaves an equivalent program, so a limit on their number costs at most speed.
+    for _ in range(_REWRITES_PER_STEP * len(program.steps)):
+        if not pending:
+            break
         if (dot := pending.pop()) in editor:
             pending += editor.in_order(_rewrite(editor, dot))[::-1]
     return editor.finish()
@@ -41,7 +46,7 @@ def _rewrite(editor: Editor, dot: Step) -> list[Step]:
     if projection and projection.splits_columns:
         return packed.unpack(editor, projection)
     if projection and projection.reshape:
-        projection = None
+        projection = None  # A swap cannot be carried across the reshape to the halves.
     if swapped := _swap_operands(editor, dot, epilogue, projection):
         return swapped
     return [dot] if any(_delay_view(editor, dot, epilogue, x) for x in reversed(views)) else []
@@ -77,11 +82,18 @@ def _swap_operands(
     It helps if it removes a transpose next to an elementwise step, or if it makes the input that
     the two halves of a gated layer share their x1.
     """
-    swap = relayout.swap_of(dot)
+    swap, shape = relayout.swap_of(dot), dot.outputs[0].aval.shape
+    if swap.is_free(shape) and swap.shape_of(shape) == shape:
+        return []  # The product is 1 x 1, so a swap would leave everything as it is.
     values = list(epilogue)
     if projection:
         for value in (*projection.halves[0], *projection.halves[1]):
             values += relayout.elementwise_closure(editor, value)
+    # Finding the joined matmuls walks a whole residual stream, so it needs a cause close by.
+    is_transposed = any(view_of(use) == swap for x in values for use in editor.consumers(x))
+    shares_x2 = sum(map(relayout.is_matmul, editor.consumers(dot.inputs[1]))) > 1
+    if not (is_transposed or shares_x2 or projection):
+        return []
     steps = _with_other_matmuls(editor, values)
     dots = [step for step in steps if step.primitive is primitives.dot_general_p]
     uses = [use for step in steps for value in step.outputs for use in editor.consumers(value)]
@@ -131,7 +143,7 @@ def _with_other_matmuls(editor: Editor, values: Iterable[Value]) -> set[Step]:
     while pending:
         step = pending.pop()
         if step.primitive is primitives.dot_general_p:
-            joined = relayout.elementwise_closure(editor, step.outputs[0])
+            joined = relayout.elementwise_closure(editor, step.outputs[0], known=steps)
             new = {value.producer for value in joined if value.producer}
             pending += new - seen
             steps |= new
@@ -151,7 +163,7 @@ def _with_other_matmuls(editor: Editor, values: Iterable[Value]) -> set[Step]:
 def _is_in_the_way(editor: Editor, transpose: Step, *, has_epilogue: bool) -> bool:
     """Whether a transpose cuts an epilogue short, or copies its result. A matmul needs no copy."""
     (value,) = transpose.outputs
-    matmuls = filter(relayout.is_matmul, editor.consumers(value))
+    matmuls = set(filter(relayout.is_matmul, editor.consumers(value)))
     return bool(
         relayout.elementwise_consumers(editor, value)
         or (has_epilogue and editor.escapes(value, matmuls))

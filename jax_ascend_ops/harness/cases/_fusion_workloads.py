@@ -54,16 +54,32 @@ def fused(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return run
 
 
+def _lacks_narrow_products(torch: ModuleType, x: "Tensor") -> bool:
+    """With AVX2 alone, PyTorch multiplies bfloat16 and int8 a hundred times slower than float32."""
+    return bool(x.is_cpu and torch.backends.cpu.get_cpu_capability() == "AVX2")
+
+
+def _in_fastest_dtype(layer: Callable[..., "Tensor"]) -> Callable[..., "Tensor"]:
+    def run(torch: ModuleType, x: "Tensor", *others: "Tensor") -> "Tensor":
+        if not _lacks_narrow_products(torch, x):
+            return layer(torch, x, *others)
+        return layer(torch, *(each.float() for each in (x, *others))).to(x.dtype)
+
+    return run
+
+
 def _torch_scaled_sum(torch: ModuleType, a: "Tensor", b: "Tensor", c: "Tensor") -> "Tensor":
     return torch.addmm(c, a, b) * c
 
 
+@_in_fastest_dtype
 def _torch_mlp(
     torch: ModuleType, x: "Tensor", w1: "Tensor", bias: "Tensor", w2: "Tensor"
 ) -> "Tensor":
     return torch.addmm(x, torch.nn.functional.gelu(torch.addmm(bias, x, w1)), w2)
 
 
+@_in_fastest_dtype
 def _torch_swiglu(
     torch: ModuleType, x: "Tensor", gate: "Tensor", up: "Tensor", down: "Tensor"
 ) -> "Tensor":
@@ -142,7 +158,8 @@ def _torch_w8a8(
     torch: ModuleType, x: "Tensor", w: "Tensor", w_scale: "Tensor", bias: "Tensor"
 ) -> "Tensor":
     scale = x.abs().amax(1, keepdim=True) / 127
-    sums = torch._int_mm((x / scale).round().to(torch.int8), w)
+    q = (x / scale).round()
+    sums = q @ w.float() if _lacks_narrow_products(torch, x) else torch._int_mm(q.to(torch.int8), w)
     return (sums.float() * scale * w_scale + bias).relu()
 
 
