@@ -39,6 +39,7 @@ def section(path, value, depth):
     yield f"{'#' * depth} `{path}`"
     if inspect.isroutine(value):
         call = re.sub(r"\(self(, )?", "(", str(public_surface.signature(value)))
+        call = call.replace("'", '"')  # ruff formats the code in Markdown too.
         yield f"```py\n{path.rpartition('.')[2]}{call}\n```"
     # `inspect.getdoc` would fall back to the text of a base class, such as `object.__init__`.
     if inspect.isroutine(value) or isinstance(value, property) or "__doc__" in vars(value):

@@ -135,7 +135,7 @@ def test_a_named_kernel_without_8_bit_matmuls_leaves_them_to_xla(dtype):
     assert epilogue_ops(plan) == ["add"]
     assert "interpret_tpu cannot run it: the TPU kernel does not multiply 8-bit" in str(plan)
     assert_matches(fused(q, w, x), function(q, w, x), CLOSE)
-    with pytest.raises(jao.UnsupportedError, match="float32 or bfloat16"):
+    with pytest.raises(jao.UnsupportedError, match="does not multiply 8-bit"):
         jao.matmul(q, w, implementation="interpret_tpu")
 
 
