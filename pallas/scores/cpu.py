@@ -162,6 +162,5 @@ def score_keys(
         threads=tiling.threads,
         inputs=[operands._replace(codes=View(operands.codes, (slots, words), jnp.int32))],
         outputs=[jax.ShapeDtypeStruct((batch, queries, keys), jnp.float32)],
-        contracts=True,
     )
     return scores

@@ -71,12 +71,15 @@ def test_chunks_waves_and_tiles_of_heads_that_do_not_come_out_even(
     assert_matches(got, list(map(np.float32, jax.tree.leaves(expected))), CLOSE)
 
 
-def test_results_depend_on_neither_the_registers_nor_the_threads(monkeypatch):
+def test_the_threads_change_no_bit_and_the_registers_at_most_a_rounding(monkeypatch):
+    """LLVM is free to fuse a multiply and an add for one width of vector and not for another."""
     inputs, cotangents = draw(1, 37, 70, 33, is_mla=True)
+    run = functools.partial(both_passes, inputs, cotangents, keys=12)
     monkeypatch.setattr(host, "has_512_bit_vectors", lambda: False)
-    narrow = both_passes(inputs, cotangents, queries=3, keys=12, heads=16, threads=8)
+    narrow = run(queries=3, heads=16, threads=8)
+    assert_matches(run(queries=3, heads=16, threads=1), narrow)
     monkeypatch.setattr(host, "has_512_bit_vectors", lambda: True)
-    assert_matches(both_passes(inputs, cotangents, queries=8, keys=12, heads=64, threads=1), narrow)
+    assert_matches(run(queries=8, heads=64), narrow, CLOSE)
 
 
 def test_scores_that_rise_or_fall_steeply_from_chunk_to_chunk():

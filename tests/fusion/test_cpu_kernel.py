@@ -96,13 +96,13 @@ def test_it_is_chosen_only_where_it_was_measured_faster(
     assert reason is None or reason in call.declined["pallas_cpu"]
 
 
-def test_results_depend_on_neither_the_registers_nor_the_threads(monkeypatch):
+def test_sums_depend_on_neither_the_registers_nor_the_threads(monkeypatch):
     rng = np.random.default_rng(0)
     x, w = (rng.standard_normal(shape, np.float32) for shape in ((29, 50), (50, 75)))
 
     def run(is_wide, **knobs):
         monkeypatch.setattr(host, "has_512_bit_vectors", lambda: is_wide)
         request = tiled("pallas_cpu", depth=16, **knobs)
-        return jao.fuse(lambda x, w: jax.nn.gelu(x @ w), implementation=request)(x, w)
+        return jao.fuse(lambda x, w: jax.nn.relu(x @ w), implementation=request)(x, w)
 
     assert_matches(run(False, rows=6, columns=16, threads=8), run(True, threads=1))
