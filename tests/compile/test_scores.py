@@ -1,5 +1,6 @@
 """Compiles the kernels of `indexer_scores` with the real compilers, without running them."""
 
+import functools
 import os
 
 import jax
@@ -47,6 +48,17 @@ def test_the_kernel_reads_the_cache_without_copying_it(
         assert "wgmma.mma_async instructions are serialized" not in program.assembler_report
         assert program.resident_blocks >= 2
         assert program.resident_blocks * tiling.keys * width >= 2**15  # bytes in flight
+
+
+def test_the_top_k_never_holds_all_scores(target):
+    if target.name != "h100":
+        pytest.skip("only this chip's kernel has been compiled")
+    cache = jax.eval_shape(lambda: jao.IndexerCache.empty(2048, 64, 128))
+    operands = spec((1, 4096, 64, 128), jnp.bfloat16), spec((1, 4096, 64)), cache
+    table_and_lengths = spec((1, 2048), jnp.int32), spec((1,), jnp.int32)
+    best = functools.partial(jao.lightning_indexer, top_k=2048, implementation=target.kernel)
+    temporary_bytes = target.compile(best, *operands, *table_and_lengths).temporary_bytes
+    assert temporary_bytes < 512 * MB  # The scores would take 2048.
 
 
 def test_xla_does_not_copy_the_cache(target):
