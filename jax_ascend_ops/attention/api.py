@@ -86,7 +86,7 @@ def sparse_attention(
             raise ValueError(
                 "a LatentCache holds the values too, so it needs v=None and block_table"
             )
-        keys, key_shape = LatentKeys(k._codes, k._scales, k._rope), checks.key_shape(k)
+        keys, key_shape = k._keys, checks.key_shape(k)
     else:
         keys = inputs.as_float_array("k", k)
         key_shape = keys.shape

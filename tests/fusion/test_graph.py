@@ -75,8 +75,9 @@ def test_the_drawing_has_each_node_in_a_place_of_its_own(builder):
         builder.graph.vector("a < b", "Lt", builder.matmul(), builder.load(builder.data0))
     )
     boxes = xml.etree.ElementTree.fromstring(graph._repr_svg_()).findall("{*}g")
-    titles = [box.findtext("{*}title").splitlines()[0] for box in boxes]
-    assert sorted(titles) == sorted(map(repr, graph.nodes))
+    cube = "\ncube: a matmul, after Ascend's matrix unit"
+    titles = [repr(node) + cube * (node.kind == "cube") for node in graph.nodes]
+    assert sorted(box.findtext("{*}title") for box in boxes) == sorted(titles)
     corners = {(box.find("{*}rect").get("x"), box.find("{*}rect").get("y")) for box in boxes}
     assert len(corners) == len(graph.nodes)
 

@@ -7,7 +7,8 @@ from jax import lax
 
 from jax_ascend_ops.elewise import trig
 from jax_ascend_ops.fusion.kernels import arithmetic, functions
-from jax_ascend_ops.pallas.backends.cpu.functions import polynomial, within
+from jax_ascend_ops.pallas.backends.cpu.functions import within
+from jax_ascend_ops.pallas.polynomials import polynomial
 
 # A least-squares fit of erf(x) / x on [0, 4], as a ratio of polynomials in x², lowest power first.
 _ERF_NUMERATOR = (1.1283791, 0.19313683, 0.05304539, 0.0038654155, 0.00028409538, 1.9889114e-06)

@@ -1,12 +1,13 @@
 """float32 functions that a kernel compiler lacks or gets wrong, built from ops that it has."""
 
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from jax_ascend_ops.pallas.polynomials import polynomial
 
 # Coefficients, lowest power first. These are a minimax fit of erfc(z)·exp(z²)/t as a polynomial in
 # t = 1/(1 + z/2). Its error is at most 4.4e-8 wherever erfc does not underflow.
@@ -29,13 +30,6 @@ _EXPM1_TERMS = [1 / math.factorial(n + 1) for n in range(9)]
 _ATANH_TERMS = [1 / (2 * n + 1) for n in range(8)]
 
 
-def _polynomial(x: jax.Array, terms: Sequence[float]) -> jax.Array:
-    total = terms[-1] * x + terms[-2]
-    for term in reversed(terms[:-2]):
-        total = total * x + term
-    return total
-
-
 def _reciprocal(x: jax.Array) -> jax.Array:
     """1/x for x > 0, to a few ULP. Exact division on a GPU is a call, which spills registers."""
     root = lax.rsqrt(x)
@@ -50,22 +44,22 @@ def logistic(x: jax.Array) -> jax.Array:
 def erfc(x: jax.Array) -> jax.Array:
     """Keeps its relative accuracy for large x, where 1 - erf(x) would give 0."""
     t = _reciprocal(1 + 0.5 * jnp.abs(x))
-    tail = t * _polynomial(t, _ERFC_TERMS) * jnp.exp(-x * x)
+    tail = t * polynomial(t, _ERFC_TERMS) * jnp.exp(-x * x)
     return jnp.where(x < 0, 2 - tail, tail)
 
 
 def erf(x: jax.Array) -> jax.Array:
-    return jnp.where(jnp.abs(x) < 1, x * _polynomial(x * x, _ERF_TERMS), 1 - erfc(x))
+    return jnp.where(jnp.abs(x) < 1, x * polynomial(x * x, _ERF_TERMS), 1 - erfc(x))
 
 
 def expm1(x: jax.Array) -> jax.Array:
-    return jnp.where(jnp.abs(x) < 0.5, x * _polynomial(x, _EXPM1_TERMS), jnp.exp(x) - 1)
+    return jnp.where(jnp.abs(x) < 0.5, x * polynomial(x, _EXPM1_TERMS), jnp.exp(x) - 1)
 
 
 def log1p(x: jax.Array) -> jax.Array:
     """Near 0, where 1 + x would lose digits, this uses log(1 + x) = 2·atanh(x / (2 + x))."""
     ratio = x * _reciprocal(2 + x)
-    series = 2 * ratio * _polynomial(ratio * ratio, _ATANH_TERMS)
+    series = 2 * ratio * polynomial(ratio * ratio, _ATANH_TERMS)
     return jnp.where(jnp.abs(x) < 0.5, series, jnp.log(1 + x))
 
 

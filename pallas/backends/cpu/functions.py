@@ -5,12 +5,14 @@ subnormals to zero as XLA does.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from jax_ascend_ops.pallas.polynomials import polynomial
 
 _LN2_HIGH = np.float32(355 / 512)  # It has so few bits that its product with an exponent is exact.
 _LN2_LOW = np.float32(math.log(2) - 355 / 512)
@@ -27,13 +29,6 @@ def _bits(x: jax.Array) -> jax.Array:
 
 def _float(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
-
-
-def polynomial(x: jax.Array, terms: Sequence[float]) -> jax.Array:
-    total = jnp.full_like(x, terms[-1])
-    for term in reversed(terms[:-1]):
-        total = total * x + np.float32(term)
-    return total
 
 
 def within(x: jax.Array, limit: float) -> jax.Array:
