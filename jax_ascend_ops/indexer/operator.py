@@ -16,7 +16,10 @@ from jax_ascend_ops.core.operator import Operator, Request, TuningKey
 from jax_ascend_ops.core.pieces import Piece, Pieces, device_count, scan_pieces
 from jax_ascend_ops.core.tangents import tangent_of
 from jax_ascend_ops.core.types import Array
-from jax_ascend_ops.indexer import gradient, kernels, reference, sequences, xla
+from jax_ascend_ops.indexer import gradient, reference, sequences, xla
+from jax_ascend_ops.indexer.kernels import scores as score_kernels
+from jax_ascend_ops.indexer.kernels import top_k as top_k_kernels
+from jax_ascend_ops.indexer.kernels import write as write_kernels
 from jax_ascend_ops.indexer.operands import ScoreInputs, WriteInputs, as_bytes, from_bytes
 from jax_ascend_ops.indexer.quantiser import Quantiser
 
@@ -29,7 +32,7 @@ WRITE = Operator(
     result_types=lambda operands, *, quantiser: (operands.cache, operands.scales),
     reference=reference.write,
     xla=xla.WRITE,
-    kernels=kernels.WRITE,
+    kernels=write_kernels.WRITE,
     tuning_key=TuningKey(byte_operands=2),
 )
 
@@ -49,7 +52,7 @@ SCORES = Operator(
     ),
     reference=reference.scores,
     xla=xla.SCORES,
-    kernels=kernels.SCORES,
+    kernels=score_kernels.SCORES,
     tuning_key=TuningKey(sizes=("block_size",)),
 )
 
@@ -60,7 +63,7 @@ BEST_POSITIONS = Operator(
     ),
     reference=reference.best_positions,
     xla=xla.BEST_POSITIONS,
-    kernels=kernels.BEST_POSITIONS,
+    kernels=top_k_kernels.BEST_POSITIONS,
     is_internal=True,
     tuning_key=TuningKey(sizes=("top_k",)),
 )

@@ -1,19 +1,23 @@
 """Compiling for a GPU or TPU that is not there. Each process handles one target."""
 
 import dataclasses
+import functools
 import pathlib
 import re
 import subprocess
 import sysconfig
+import tempfile
 
 import jax
 from jax.experimental import topologies
 
 from jax_ascend_ops.core.device import NAMED_DEVICES
+from tests.compile import sass
 
 # Compute capability, and bytes of shared memory.
 GPUS = {"h100": (9, 0, 232448), "a100": (8, 0, 166912), "l4": (8, 9, 101376), "t4": (7, 5, 65536)}
 TPUS = ("v5e", "v6e")
+CUDA_TOOLS = pathlib.Path(sysconfig.get_path("purelib")) / "nvidia/cu13/bin"
 
 
 @dataclasses.dataclass
@@ -22,11 +26,22 @@ class Compiled:
     temporary_bytes: int
     aliased_bytes: int
     ptx: list[str]
+    cubins: list[bytes]
     registers: list[int]
     spilled_bytes: int
     assembler_report: str
     shared_bytes: int
     shared_limit: int
+
+    @functools.cached_property
+    def sass(self):
+        """Each kernel's machine code, in the order of `ptx`."""
+        return [sass.parse(_disassemble(cubin)) for cubin in self.cubins]
+
+    def sass_of(self, name):
+        """The machine code of the kernels that were launched under this name."""
+        entry = f".entry {name}_mosaic_gpu_kernel"
+        return [code for code, ptx in zip(self.sass, self.ptx, strict=True) if entry in ptx]
 
     @property
     def resident_blocks(self):
@@ -52,10 +67,11 @@ class Target:
         # Without the default device Mosaic GPU would assume Hopper.
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.default_device(self._device):
             program = jax.jit(function, donate_argnums=range(donated)).lower(*operands).compile()
-        ptx, reports = [], ""
+        ptx, cubins, reports = [], [], ""
         for path in self._dump_folder.glob("*.ptx"):
             ptx.append(path.read_text())
             reports += self._assemble(path)
+            cubins.append(path.with_suffix(".cubin").read_bytes())
         launches = (path.read_text() for path in self._dump_folder.glob("*.after_layout_*"))
         shared = re.findall(r"dynamic_shared_memory_size %c(\d+)", "".join(launches))
         assert len(shared) == len(ptx), "the dump no longer shows each kernel's shared memory"
@@ -64,6 +80,7 @@ class Target:
             program.memory_analysis().temp_size_in_bytes,
             program.memory_analysis().alias_size_in_bytes,
             ptx,
+            cubins,
             [int(n) for n in re.findall(r"Used (\d+) registers", reports)],
             sum(map(int, re.findall(r"(\d+) bytes (?:spill|stack frame)", reports))),
             reports,
@@ -72,11 +89,18 @@ class Target:
         )
 
     def _assemble(self, path):
-        ptxas = pathlib.Path(sysconfig.get_path("purelib")) / "nvidia/cu13/bin/ptxas"
+        ptxas = CUDA_TOOLS / "ptxas"
         major, minor, _ = GPUS[self.name]
         architecture = f"sm_{major}{minor}{'a' if major == 9 else ''}"
         command = [ptxas, "-v", "-arch", architecture, path, "-o", path.with_suffix(".cubin")]
         return subprocess.run(command, check=True, capture_output=True, text=True).stderr
+
+
+def _disassemble(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
+        file.write(cubin)
+        command = [CUDA_TOOLS / "nvdisasm", "--print-code", file.name]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 def _gpu(name):

@@ -1,0 +1,1 @@
+"""Connects the indexer's operators to their Pallas kernels."""
