@@ -9,11 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jax_ascend_ops.pallas.backends.gpu import inline
 from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS, GPU_VECTOR_BYTES
 from jax_ascend_ops.pallas.compat import (
-    arith,
     ir,
     llvm,
     mgpu,
@@ -64,14 +63,14 @@ def start_row_copies(
         # The swizzle permutes the vectors of a line by the row's number within its tile.
         vector = lane ^ (first_row % 8)
         offset = first_row // 8 * (2 * eight_rows) + first_row % 8 * _LINE_BYTES + vector * 16
-        to = _address(target, 32) + offset
-        for step, row in enumerate(_own_rows(rows)):
-            origin = _row_address(source, row.max(0), lane * GPU_VECTOR_BYTES)
-            size = (row >= 0).select(_constant(GPU_VECTOR_BYTES), _constant(0))
+        to = inline.address(target, 32) + offset
+        for step, row in enumerate(inline.own_words(rows)):
+            origin = inline.row_address(source, row.max(0), lane * GPU_VECTOR_BYTES)
+            size = (row >= 0).select(inline.constant(GPU_VECTOR_BYTES), inline.constant(0))
             for k in range(width // line):
                 place = 2 * (2 * step * eight_rows + (column // line + k) * next_line)
                 copy = f"cp.async.cg.shared.global [$0+{place}], [$1+{k * _LINE_BYTES}], 16, $2;"
-                _ptx(copy, "r,l,r", to, origin, size)
+                inline.ptx(copy, "r,l,r", to, origin, size)
 
     start(source, rows, target)
 
@@ -79,7 +78,7 @@ def start_row_copies(
 def wait_for_row_copies(*, interpret: bool) -> None:
     """Waits for the copies that each thread started. wgmma sees them after `plgpu.commit_smem`."""
     if not interpret:
-        plgpu.inline_mgpu()(lambda _: _ptx("cp.async.wait_all;", ""))()
+        plgpu.inline_mgpu()(lambda _: inline.ptx("cp.async.wait_all;", ""))()
 
 
 def load_bytes(source: jax.Ref, rows: jax.Array, column: int, *, interpret: bool) -> jax.Array:
@@ -98,10 +97,10 @@ def load_bytes(source: jax.Ref, rows: jax.Array, column: int, *, interpret: bool
         eight_bytes = ir.VectorType.get((8,), source.type.element_type)
         registers = [
             mgpu.utils.bitcast(half, eight_bytes)
-            for row in _own_rows(rows)
+            for row in inline.own_words(rows)
             for half in _load_or_zero(source, row, offset, column, words=2, bits=64)
         ]
-        return _fragments(registers, shape, layout, is_signed=False)
+        return inline.fragments(registers, shape, layout, is_signed=False)
 
     return load(source, rows)
 
@@ -120,10 +119,10 @@ def load_floats(source: jax.Ref, rows: jax.Array, column: int, *, interpret: boo
         one_float = ir.VectorType.get((1,), source.type.element_type)
         registers = [
             mgpu.utils.bitcast(word, one_float)
-            for row in _own_rows(rows)
-            for word in _load_or_zero(source, row, _constant(0), 4 * column, words=1, bits=32)
+            for row in inline.own_words(rows)
+            for word in _load_or_zero(source, row, inline.constant(0), 4 * column, words=1, bits=32)
         ]
-        return _fragments(registers, shape, layout, is_signed=None)
+        return inline.fragments(registers, shape, layout, is_signed=None)
 
     return load(source, rows)
 
@@ -134,40 +133,10 @@ def _take(source: jax.Ref, rows: jax.Array) -> jax.Array:
     return jnp.where(rows[:, None] >= 0, taken, 0)
 
 
-# Below, a scalar is a `FragmentedArray` of no dimensions, which has Python's operators. Unlike one
-# that Pallas makes, it may differ from thread to thread.
-
-
-def _scalar(value: Any) -> Any:
-    return mgpu.FragmentedArray.splat(value, (), is_signed=True)
-
-
-def _constant(value: int) -> Any:
-    return _scalar(mgpu.c(value, ir.IntegerType.get_signless(32)))
-
-
 def _thread_position(lanes: int) -> tuple[Any, Any]:
     """A thread's first row, and its place among the `lanes` threads that share each of its rows."""
-    thread = _scalar(mgpu.utils.thread_idx()) & (GPU_THREADS - 1)
+    thread = inline.scalar(mgpu.utils.thread_idx()) & (GPU_THREADS - 1)
     return thread // lanes, thread & (lanes - 1)
-
-
-def _own_rows(rows: Any) -> list[Any]:
-    int32 = ir.IntegerType.get_signless(32)
-    return [_scalar(mgpu.utils.bitcast(register, int32)) for register in rows.registers.flat]
-
-
-def _address(ref: Any, bits: int) -> Any:
-    return _scalar(llvm.ptrtoint(ir.IntegerType.get_signless(bits), mgpu.utils.memref_ptr(ref)))
-
-
-def _row_address(source: Any, row: Any, offset: Any) -> Any:
-    (stride, _), _ = source.type.get_strides_and_offset()
-    row, offset = (
-        _scalar(arith.extui(ir.IntegerType.get_signless(64), x.registers.item()))
-        for x in (row, offset)
-    )
-    return _address(source, 64) + row * (stride * source.type.element_type.width // 8) + offset
 
 
 def _load_or_zero(
@@ -176,28 +145,13 @@ def _load_or_zero(
     """Loads integers from byte `start + offset` of a row, without waiting for them."""
     word, names = ir.IntegerType.get_signless(bits), [f"${k}" for k in range(words)]
     kind, targets = (f"v{words}.b{bits}", f"{{{', '.join(names)}}}") if words > 1 else ("b32", "$0")
-    loaded = _ptx(
+    loaded = inline.ptx(
         f"{{ .reg .pred kept; setp.ge.s32 kept, ${words}, 0; "
         + "".join(f"mov.b{bits} {name}, 0; " for name in names)
         + f"@kept ld.global.nc.{kind} {targets}, [${words + 1}+{start}]; }}",
         ("=&l," if bits == 64 else "=&r,") * words + "r,l",
         row,
-        _row_address(source, row, offset),
+        inline.row_address(source, row, offset),
         result=llvm.StructType.get_literal([word] * words) if words > 1 else word,
     )
     return [llvm.extractvalue(word, loaded, [k]) for k in range(words)] if words > 1 else [loaded]
-
-
-def _ptx(text: str, constraints: str, *scalars: Any, result: Any = None) -> Any:
-    operands = [scalar.registers.item() for scalar in scalars]
-    result_type = ir.Type.parse("!llvm.void") if result is None else result
-    value = llvm.inline_asm(result_type, operands, text, constraints, has_side_effects=True)
-    return None if result is None else value
-
-
-def _fragments(
-    registers: list[Any], shape: tuple[int, ...], layout: Any, *, is_signed: bool | None
-) -> Any:
-    form = layout.to_mgpu()
-    array = np.array(registers, object).reshape(form.registers_shape(shape))
-    return mgpu.FragmentedArray(_registers=array, _layout=form, _is_signed=is_signed)

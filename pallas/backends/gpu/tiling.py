@@ -8,7 +8,7 @@ import numpy as np
 from jax_ascend_ops.pallas.broadcasting import Shape
 from jax_ascend_ops.pallas.tiling import Tiling, power_of_two_within
 
-GPU_THREADS = 128
+GPU_THREADS, GPU_WARP = 128, 32
 GPU_VECTOR_BYTES = 16
 # TMA and wgmma keep a matrix in shared memory as swizzled tiles of 8 lines of up to 128 bytes.
 GPU_SWIZZLE_ROWS, GPU_LINE_BYTES = 8, 128

@@ -1,0 +1,154 @@
+"""Kernels that are written for one thread, as in CUDA.
+
+An array [128] holds one scalar of each thread of the block, and a tile [128, n] one vector of each.
+A group is a power of two of consecutive threads within a warp, its lanes, which work on one row.
+Each use of `inline_mgpu` has a plain twin for the interpreter.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_ascend_ops.pallas.backends.gpu import inline
+from jax_ascend_ops.pallas.backends.gpu.layouts import spread, tile_layout
+from jax_ascend_ops.pallas.backends.gpu.rows import load_rows, store_rows
+from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS, GPU_WARP
+from jax_ascend_ops.pallas.compat import ir, llvm, mgpu, plgpu
+
+_SHAPE = (GPU_THREADS,)
+
+
+def _layout(vector: int) -> Any:
+    return tile_layout((GPU_THREADS, 1), vector)
+
+
+def _scalar_layout() -> Any:
+    return _layout(1).reduce(1)
+
+
+def in_threads(x: jax.Array) -> jax.Array:
+    """Gives an array [128] or a tile its layout, which Mosaic cannot infer for a constant."""
+    return plgpu.layout_cast(x, _scalar_layout() if x.ndim == 1 else _layout(x.shape[1]))
+
+
+def widen(x: jax.Array, vector: int) -> jax.Array:
+    """The tile in which each thread repeats its scalar."""
+    return spread(x, (0,), (GPU_THREADS, vector), _layout(vector))
+
+
+def element_numbers(vector: int) -> jax.Array:
+    """The tile in which each thread counts from 0."""
+    return in_threads(lax.broadcasted_iota(jnp.int32, (GPU_THREADS, vector), 1))
+
+
+def thread_numbers() -> jax.Array:
+    return in_threads(lax.iota(jnp.int32, GPU_THREADS))
+
+
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    """A block's threads, in groups of `lanes`."""
+
+    lanes: int
+    interpret: bool
+
+    def load(
+        self, source: jax.Ref, rows: jax.Array, columns: jax.Array | int, vector: int, **how: Any
+    ) -> jax.Array:
+        """Each thread's vector at its row and column. `load_rows` takes the keywords."""
+        layout = _layout(vector)
+        return load_rows(source, rows, columns, vector, layout, interpret=self.interpret, **how)
+
+    def load_scalar(self, source: jax.Ref, rows: jax.Array) -> jax.Array:
+        """`source[rows, 0]` of a 32-bit dtype, or zero for a row outside the source."""
+        return self.elements(self.load(source, rows, 0, 1))[0]
+
+    def store(
+        self, target: jax.Ref, rows: jax.Array, columns: jax.Array | int, tile: jax.Array
+    ) -> None:
+        """Stores each thread's vector. A group's vectors must be consecutive, in the same row."""
+        layout = _layout(tile.shape[1])
+        if self.interpret:  # Each store is slow there, so one serves a whole group.
+            rows, columns = (jnp.broadcast_to(x, _SHAPE)[:: self.lanes] for x in (rows, columns))
+            tile = tile.reshape(rows.size, -1)
+        store_rows(target, rows, columns, tile, layout, interpret=self.interpret)
+
+    def elements(self, tile: jax.Array) -> list[jax.Array]:
+        """The columns of a 32-bit tile."""
+        vector, dtype = tile.shape[1], tile.dtype
+        if self.interpret:
+            return list(tile.T)
+        column = plgpu.ShapeDtypeStruct(_SHAPE, dtype, _scalar_layout())
+
+        @plgpu.inline_mgpu(arg_types=(_layout(vector),), return_type=[column] * vector)
+        def split(_: Any, tile: Any) -> list[Any]:
+            register = tile.registers.item()
+            pieces = (mgpu.utils.vector_slice(register, slice(k, k + 1)) for k in range(vector))
+            return [_scalars(piece, dtype) for piece in pieces]
+
+        return split(tile)
+
+    def from_lane(self, x: jax.Array, lane: int) -> jax.Array:
+        """The 32-bit scalar of that lane of each thread's group."""
+        if self.lanes == 1:
+            return x
+        if self.interpret:
+            return jnp.repeat(x[lane :: self.lanes], self.lanes)
+        return _shuffle(x, "idx", lane, self.lanes)
+
+    def reduce(
+        self, combine: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, lanes: int
+    ) -> jax.Array:
+        """Combines the 32-bit scalars of each `lanes` consecutive threads, for all of them."""
+        for distance in (1 << k for k in range(lanes.bit_length() - 1)):
+            if self.interpret:
+                x = combine(x, x[thread_numbers() ^ distance])
+            else:
+                x = combine(x, _shuffle(x, "bfly", distance, GPU_WARP))
+        return x
+
+    def steps_of_warp(self, steps: jax.Array) -> jax.Array:
+        """A scalar trip count, for a loop in which each group needs at least its `steps`.
+
+        It is the most that a group of the warp needs, so the loop may hold shuffles but no barrier.
+        The interpreter has one count for the whole block.
+        """
+        if self.interpret:
+            return steps.max()
+        for distance in (1 << k for k in range(GPU_WARP.bit_length() - 1)):
+            if distance >= self.lanes:
+                steps = jnp.maximum(steps, _shuffle(steps, "bfly", distance, GPU_WARP))
+        count = plgpu.ShapeDtypeStruct((), jnp.int32, plgpu.Layout.WG_SPLAT(()))
+
+        @plgpu.inline_mgpu(arg_types=(_scalar_layout(),), return_type=count)
+        def own_scalar(_: Any, steps: Any) -> Any:
+            return inline.own_words(steps)[0]
+
+        # A shuffle tells ptxas that the lanes agree, which spares each later one a check.
+        return own_scalar(_shuffle(steps, "idx", 0, GPU_WARP))
+
+
+def _shuffle(x: jax.Array, mode: str, operand: int, lanes: int) -> jax.Array:
+    dtype = x.dtype
+    result = plgpu.ShapeDtypeStruct(_SHAPE, dtype, _scalar_layout())
+    # The high byte masks the bits of a lane's number that name its group.
+    bounds = (GPU_WARP - lanes) << 8 | GPU_WARP - 1
+
+    @plgpu.inline_mgpu(arg_types=(_scalar_layout(),), return_type=result)
+    def shuffle(_: Any, x: Any) -> Any:
+        text = f"shfl.sync.{mode}.b32 $0, $1, {operand}, {bounds}, -1;"
+        word = inline.ptx(text, "=r,r", *inline.own_words(x), result=inline.integer(32))
+        one_element = ir.VectorType.get((1,), mgpu.utils.dtype_to_ir_type(dtype))
+        return _scalars(llvm.bitcast(one_element, word), dtype)
+
+    return shuffle(x)
+
+
+def _scalars(register: Any, dtype: np.dtype) -> Any:
+    is_signed = mgpu.utils.is_signed(dtype)
+    return inline.fragments([register], _SHAPE, _scalar_layout(), is_signed=is_signed)
