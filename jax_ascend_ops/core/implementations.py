@@ -88,10 +88,14 @@ def _cpu_unsupported_reason(device: Device) -> str | None:
     return host.unsupported_reason()
 
 
-# A chip that these patterns do not match is assumed to be a newer one.
 def _gpu_unsupported_reason(device: Device) -> str | None:
-    if re.search(r"\b(K80|M60|P4|P40|P100|V100S?)\b", device.kind):
-        return f"the kernels need compute capability 7.5 or later, and this is a {device.kind}"
+    # An absent chip with an unfamiliar name is assumed to be a newer one.
+    if device.capability is not None and device.capability < (7, 5):
+        major, minor = device.capability
+        return (
+            f"the kernels need compute capability 7.5 or later, and a {device.kind} has "
+            f"{major}.{minor}"
+        )
     return compat.gpu_unsupported_reason()
 
 

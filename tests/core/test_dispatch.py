@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import functools
+import types
 import typing
 
 import jax
@@ -14,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ascend_ops as jao
 from jax_ascend_ops.core import tuning
-from jax_ascend_ops.core.device import local_device
+from jax_ascend_ops.core.device import local_device, lowering_device
 from jax_ascend_ops.core.implementations import IMPLEMENTATIONS, ImplementationName
 from jax_ascend_ops.equality.operator import TENSOR_EQUAL
 from jax_ascend_ops.harness import tune
@@ -117,6 +118,36 @@ def test_an_old_chip_gets_xla():
     chip = jax.sharding.AbstractDevice(device_kind="TPU v3", num_cores=1, platform="tpu")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
         assert "tpu_custom_call" not in lowered(jao.tensor_equal, "tpu", BAG[0], BAG[0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "capability", "is_refused", "is_hopper"),
+    [
+        ("NVIDIA GeForce GTX 1080 Ti", "6.1", True, False),
+        ("NVIDIA TITAN V", "7.0", True, False),
+        ("Quadro GV100", "7.0", True, False),
+        ("Tesla T4", "7.5", False, False),
+        ("NVIDIA H100 80GB HBM3", "9.0", False, True),
+        ("NVIDIA B200", "10.0", False, False),
+    ],
+)
+def test_gpus_are_told_apart_by_compute_capability(
+    monkeypatch, kind, capability, is_refused, is_hopper
+):
+    chip = jax.sharding.AbstractDevice(device_kind=kind, num_cores=1, platform="cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
+        by_name = lowering_device("cuda")
+    # A chip that is present is judged by what it reports, whatever its name.
+    present = types.SimpleNamespace(
+        platform="gpu",
+        device_kind="NVIDIA Graphics Device",
+        compute_capability=capability,
+        client=types.SimpleNamespace(platform_version="cuda 13000"),
+    )
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [present])
+    for device in (by_name, lowering_device("cuda")):
+        reason = IMPLEMENTATIONS["pallas_gpu"].unsupported_reason(device) or ""
+        assert (reason.endswith(f"has {capability}"), device.is_hopper) == (is_refused, is_hopper)
 
 
 @on_cpu_only
