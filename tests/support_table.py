@@ -1,7 +1,8 @@
 """Makes docs/support.md, a column at a time: `python -m tests.support_table COLUMN`.
 
 Each cell is the outcome of a check, and a check that fails stops the run. The rows come from the
-probes in each `tests/<family>/programs.py`. `.ci/support` makes all the columns.
+probes in each `tests/<family>/programs.py`. A chip's cell says "run" if a file in `trials/` shows
+that; see `tests.hardware_trials`. `.ci/support` makes all the columns.
 """
 
 import functools
@@ -15,8 +16,9 @@ import jax
 import numpy as np
 
 import jax_ascend_ops as jao
-from jax_ascend_ops.core.device import NAMED_DEVICES, declare_tpu_kind, local_device
+from jax_ascend_ops.core.device import NAMED_DEVICES, declare_tpu_kind
 from jax_ascend_ops.core.implementations import COMPILED_KERNELS
+from tests import hardware_trials
 from tests.compile.targets import GPUS, TPUS, Target
 from tests.core.operators import OPERATORS
 from tests.support import ROOT, spec
@@ -37,6 +39,11 @@ def probes():
         for operator in OPERATORS
         for probe in operator.probes()
     }
+
+
+@functools.cache
+def operator_of(row):
+    return next(each.name for each in OPERATORS if any(x.row == row for x in each.probes()))
 
 
 def kernel_for(device):
@@ -70,8 +77,7 @@ def cell(probe, column):
         jao.testing.assert_agree(function, *arrays, implementations=column)
         return "interpreted" if column in INTERPRETED_DEVICES else "run"
     kernel = kernel_for(column)
-    if NAMED_DEVICES[column].kind in local_device().kind:
-        jao.testing.assert_agree(function, *arrays, implementations=kernel)
+    if hardware_trials.has_run(operator_of(probe.row), probe, column):
         return "run"
     named = functools.partial(function, implementation=kernel)
     types = jax.tree.map(lambda x: spec(x.shape, x.dtype), arrays)

@@ -38,8 +38,9 @@ class Choice:
 def choose(call: Call, device: Device, *, partitioned: bool = False) -> Choice:
     """Picks the implementation of `call` on `device`.
 
-    A named one is used or raises. Otherwise a loaded tuning file decides, then the device's kernel
-    if it supports the call and nothing speaks against it, and XLA in all other cases.
+    A named one is used or raises. Otherwise a loaded tuning file decides, then the shipped tuning,
+    then the device's kernel if it supports the call and nothing speaks against it, and XLA in all
+    other cases.
 
     Args:
         partitioned: Whether XLA will split the call over several devices.
@@ -58,12 +59,16 @@ def _choose(call: Call, device: Device) -> Choice:
         except Declined as reason:
             raise errors.unsupported(f"{named.name} cannot run {call}", str(reason)) from None
 
-    declined = {}
-    if (entry := tuning.loaded_entry(call, device)) is not None:
+    declined: dict[str, str] = {}
+    for source, entry in (
+        ("the loaded tuning file", tuning.loaded_entry(call, device)),
+        ("the tuning that comes with the package", tuning.shipped_entry(call, device)),
+    ):
         try:
-            return _choose_as_tuned(call, device, entry)
+            if entry is not None:
+                return _choose_as_tuned(call, device, entry, source)
         except Declined as reason:
-            declined["as tuned"] = str(reason)
+            declined.setdefault("as tuned", str(reason))
     for kernel in COMPILED_KERNELS.values():
         try:
             return dataclasses.replace(_choose_kernel(call, kernel, device), declined=declined)
@@ -92,7 +97,7 @@ def _choose_kernel(call: Call, kernel: Implementation, device: Device) -> Choice
     return _prepare(call, kernel, tiling)
 
 
-def _choose_as_tuned(call: Call, device: Device, entry: tuning.Entry) -> Choice:
+def _choose_as_tuned(call: Call, device: Device, entry: tuning.Entry, source: str) -> Choice:
     tuned = IMPLEMENTATIONS[entry.implementation]
     if not call.operator.has(tuned) or (
         entry.knobs and entry.knobs not in call.operator.backend(tuned).sweep
@@ -104,7 +109,7 @@ def _choose_as_tuned(call: Call, device: Device, entry: tuning.Entry) -> Choice:
     # A measurement outweighs the tiling's warning only for the very shapes that were measured.
     if tuned.is_kernel and tiling.reason_to_avoid and not entry.is_for(call):
         raise Declined(tiling.reason_to_avoid)
-    declined = {"any other": "the loaded tuning file selects this implementation"}
+    declined = {"any other": f"{source} selects this implementation"}
     return dataclasses.replace(_prepare(call, tuned, tiling), declined=declined)
 
 

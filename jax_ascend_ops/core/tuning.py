@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import os
 import pathlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +20,8 @@ from jax_ascend_ops.core.operator import Call, Knobs
 
 FORMAT = "jax_ascend_ops.tuning"
 FORMAT_VERSION = 1
+# The entries that come with the package. They are made from the results of `trial` on hardware.
+SHIPPED_FILE = pathlib.Path(__file__).with_name("shipped_tuning.json")
 _IMPLEMENTATIONS = tuple(each.name for each in (XLA, *COMPILED_KERNELS.values()))
 _MAX_SIZE_RATIO = 8  # An entry serves calls whose extents are within this factor of its own.
 
@@ -31,7 +34,8 @@ class Entry:
         call: The `call_key` that a call must have.
         extents: The measured call's `extents_of`.
         knobs: A member of the implementation's sweep, or empty.
-        seconds: The time of each candidate. It is only for people who read the file.
+        seconds: The elapsed time of each candidate. It is only for people who read the file.
+        busy_seconds: On a GPU, the part of that time in which a kernel or a copy ran.
     """
 
     device: str
@@ -40,6 +44,7 @@ class Entry:
     implementation: str
     knobs: dict[str, Any]
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
+    busy_seconds: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, call: Call, device: Device, implementation: str, knobs: Knobs) -> "Entry":
@@ -116,23 +121,43 @@ def extents_of(call: Call) -> list[int]:
 
 
 def loaded_entry(call: Call, device: Device) -> Entry | None:
+    """The entry of the user's file that the call follows, if any."""
+    return _nearest(_loaded, call, device)
+
+
+def shipped_entry(call: Call, device: Device) -> Entry | None:
+    """The entry that comes with the package which the call follows, if any."""
+    return _nearest(_shipped(device.kind), call, device)
+
+
+@functools.cache
+def _shipped(kind: str) -> list[Entry]:
+    return [entry for entry in read(SHIPPED_FILE) if entry.device == kind]
+
+
+def _nearest(entries: Sequence[Entry], call: Call, device: Device) -> Entry | None:
     """The entry whose extents are closest to the call's, or None if none is close enough.
 
     Of two that are equally close, the later one wins.
     """
-    if not _loaded or device.partitioned or call.vmaps:
+    if not entries or device.partitioned or call.vmaps:
         return None
     kind, extents = call_key(call), extents_of(call)
     if not is_static(*extents) or 0 in extents:
         return None
     nearest, least = None, math.inf
-    for entry in _loaded:
+    for entry in entries:
         if (entry.device, entry.call, len(entry.extents)) == (device.kind, kind, len(extents)):
             pairs = zip(entry.extents, extents, strict=True)
             factors = [max(pair) / min(pair) for pair in pairs]
             if max(factors, default=1) <= _MAX_SIZE_RATIO and math.prod(factors) <= least:
                 nearest, least = entry, math.prod(factors)
     return nearest
+
+
+def merged(entries: Iterable[Entry]) -> list[Entry]:
+    """Keeps the last entry for each device, call and extents."""
+    return list({(each.device, each.call, *each.extents): each for each in entries}.values())
 
 
 def write(path: pathlib.Path, entries: Sequence[Entry]) -> None:
@@ -153,10 +178,12 @@ def read(path: pathlib.Path) -> list[Entry]:
     check_header(content, FORMAT, FORMAT_VERSION, path, not_ours)
     if not isinstance(content.get("entries"), list):
         raise UnreadableFile(f'{not_ours}: it has no list of "entries"')
-    return [_entry(each, f"{path}, entry {n}") for n, each in enumerate(content["entries"], 1)]
+    return [parse_entry(each, f"{path}, entry {n}") for n, each in enumerate(content["entries"], 1)]
 
 
-def _entry(fields: object, place: str) -> Entry:
+def parse_entry(fields: object, place: str) -> Entry:
+    """The entry that JSON holds as `fields`. An error's message starts with `place`."""
+
     def is_count(x: object) -> bool:
         return type(x) is int and 0 < x < 2**63
 
@@ -183,4 +210,4 @@ def _entry(fields: object, place: str) -> Entry:
             raise UnreadableFile(f'{place}: "{name}" must be {wanted}; got {fields.get(name)!r}')
     knobs = {name: v if is_count(v) else tuple(v) for name, v in fields["knobs"].items()}
     known: dict[str, Any] = {name: fields[name] for name in rules} | {"knobs": knobs}
-    return Entry(**known, seconds=fields.get("seconds", {}))
+    return Entry(**known, **{name: fields.get(name, {}) for name in ("seconds", "busy_seconds")})

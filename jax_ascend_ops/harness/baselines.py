@@ -1,5 +1,6 @@
 """The baselines of the benchmark: plain jnp under jit, eager PyTorch, torch.compile and FBGEMM."""
 
+import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -8,15 +9,22 @@ from types import ModuleType
 
 from jax_ascend_ops.core.device import local_device
 from jax_ascend_ops.harness import timing
-from jax_ascend_ops.harness.suite import InputSets, Timed, Workload
+from jax_ascend_ops.harness.suite import InputSets, Repeatable, Timed, Workload
 
 NAMES = ("jnp", "torch", "torch.compile", "FBGEMM")
 
 
-def jnp_baseline(workload: Workload, inputs: InputSets) -> Timed:
+def jnp_baseline(workload: Workload, inputs: InputSets) -> Repeatable:
     # It is compiled ahead of time, as ours is, so that both have the same dispatch overhead.
     program = workload.plain_program().lower(*inputs[0]).compile()
     return timing.cycling_call(program, inputs, workload.donated)
+
+
+def bare_matmul(workload: Workload) -> Workload:
+    """The workload with baselines that only multiply its first two arrays."""
+    return dataclasses.replace(
+        workload, plain=lambda a, b, *_: a @ b, torch=lambda torch, a, b, *_: a @ b
+    )
 
 
 def torch_for_this_device() -> ModuleType | None:
@@ -30,10 +38,10 @@ def torch_for_this_device() -> ModuleType | None:
 
 def torch_baselines(
     torch: ModuleType, workload: Workload, inputs: InputSets, *, with_compile: bool
-) -> dict[str, Timed]:
-    """The PyTorch baselines that work on this machine, by name."""
+) -> tuple[dict[str, Repeatable], dict[str, str]]:
+    """The PyTorch baselines that work on this machine, and the errors of the others, by name."""
     if workload.torch is None and not workload.peers:
-        return {}
+        return {}, {}
     # PyTorch reads the same buffers as JAX, so that their placement in memory favours neither.
     tensors = [[torch.from_dlpack(x) for x in arrays] for arrays in inputs]
     functions = {name: prepare(torch, tensors) for name, prepare in workload.peers.items()}
@@ -49,20 +57,22 @@ def torch_baselines(
             functions["torch.compile"] = lambda: compiled(torch, *next(sets))
     on_gpu = local_device().platform == "cuda"
 
-    def run(function: Timed) -> object:
-        result = function()
+    def run(function: Timed, times: int = 1) -> object:
+        for _ in range(times):
+            result = function()
         if on_gpu:
             torch.cuda.synchronize()
         return result
 
-    baselines: dict[str, Timed] = {}
+    baselines: dict[str, Repeatable] = {}
+    errors = {}
     for name, function in functions.items():
         if function is None:
             continue
         try:
             run(function)
         except RuntimeError as error:  # For example, torch.compile finds no C++ compiler.
-            print(f"skipping {name} for {workload.name}: {str(error).splitlines()[0]}")
+            errors[name] = str(error).partition("\n")[0]
         else:
             baselines[name] = functools.partial(run, function)
-    return baselines
+    return baselines, errors

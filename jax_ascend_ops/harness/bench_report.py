@@ -18,12 +18,16 @@ class Result(TypedDict):
 
     Attributes:
         case: The workload's name.
+        operators: The operators that it calls.
         compile_seconds: The time to trace, lower and compile ours.
         implementation: What the automatic choice ran; several are joined with "+".
         temporary_bytes: The memory that ours needs besides its operands and results.
         has_peers: Whether it has a real baseline. If not, "jnp" in `seconds` is our reference.
-        seconds: Median times of "ours", each baseline, and each implementation that was not
-            chosen. With `--scale`, of "ours" and "scaled" instead.
+        seconds: Median elapsed times of "ours", each baseline, and each implementation that was
+            not chosen. With `--scale`, of "ours" and "scaled" instead.
+        busy_seconds: On a GPU, the part of each of `seconds` in which a kernel or a copy ran.
+        bare_matmul_seconds: The vendor's product of the first two arrays, through JAX or PyTorch.
+        skipped: Why an implementation, a PyTorch baseline or the profiler gave no time, by name.
         empty_call_seconds: JAX's dispatch overhead for these operands. Only measured on a CPU.
         flops: For work that is bound by matrix products, our floating-point operations per second.
         matmul_flops: The same for a large float32 matmul, which was timed in turns with it.
@@ -37,6 +41,10 @@ class Result(TypedDict):
     temporary_bytes: int
     has_peers: bool
     seconds: dict[str, float]
+    operators: NotRequired[list[str]]
+    busy_seconds: NotRequired[dict[str, float]]
+    bare_matmul_seconds: NotRequired[float]
+    skipped: NotRequired[dict[str, str]]
     empty_call_seconds: NotRequired[float | None]
     flops: NotRequired[float]
     matmul_flops: NotRequired[float]
@@ -62,6 +70,25 @@ class Report(TypedDict):
     results: list[Result]
     failures: dict[str, str]
     host_seconds: dict[str, float]
+
+
+def empty_report(date: str, machine: str, torch: str | None, bandwidth: float) -> Report:
+    return Report(
+        format=FORMAT,
+        version=FORMAT_VERSION,
+        date=date,
+        machine=machine,
+        torch=torch,
+        copy_bytes_per_second=bandwidth,
+        results=[],
+        failures={},
+        host_seconds={},
+    )
+
+
+def is_complete(result: Result) -> bool:
+    """Whether it has the times that readers of the file count on."""
+    return result["seconds"].keys() >= {"ours", "scaled" if "scale" in result else "jnp"}
 
 
 def speedup_over_fastest_baseline(result: Result, name: str = "ours") -> float:
@@ -102,6 +129,9 @@ def baselines_rows(result: Result, copy_bytes_per_second: float) -> str:
             speedup = f"{seconds[baseline] / seconds[name]:.2f}x" if baseline in seconds else "-"
             cells.append(speedup.rjust(width))
         rows.append("".join(cells) + f"{speedup_over_fastest_baseline(result, name):>8.2f}x")
+    if busy := result.get("busy_seconds"):
+        listed = ", ".join(f"{name} {busy[name] * 1e3:.3f}" for name in seconds)
+        rows.append(f"{'':<43}ms for which the GPU was busy: {listed}")
     if "flops" in result:
         ours, matmul = result["flops"] / 1e9, result["matmul_flops"] / 1e9
         rows.append(f"{'':<43}{ours:.0f} GFLOP/s, where a float32 matmul reaches {matmul:.0f}")

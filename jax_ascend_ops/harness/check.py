@@ -10,6 +10,7 @@ import jax
 from jax_ascend_ops.core.implementations import INTERPRETERS, ImplementationName
 from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.core.types import Array
+from jax_ascend_ops.harness import host
 from jax_ascend_ops.harness.suite import Case, RequestedImplementation, Suite
 from jax_ascend_ops.testing.comparison import Comparison, compare
 from jax_ascend_ops.testing.outcome import Outcome, Status, attempt, compiled_implementations
@@ -27,17 +28,21 @@ def local_implementations() -> list[ImplementationName]:
     return [*compiled_implementations(), *(each.name for each in INTERPRETERS)]
 
 
-def run_case(
-    case: Case, implementation: RequestedImplementation, arrays: Sequence[Array]
-) -> CaseOutput:
-    """Runs the case under jit. Interpreters are slow, so they skip the gradients."""
+def case_program(case: Case, implementation: RequestedImplementation) -> jax.stages.Wrapped:
+    """The case under jit. Interpreters are slow, so they skip the gradients."""
     with_gradients = case.differentiable and not Request.of(implementation).interpreted
 
     def run(*arrays: jax.Array) -> CaseOutput:
         gradients = case.gradient(*arrays, implementation=implementation) if with_gradients else ()
         return CaseOutput(case.function(*arrays, implementation=implementation), gradients)
 
-    return jax.block_until_ready(jax.jit(run)(*arrays))
+    return jax.jit(run)
+
+
+def run_case(
+    case: Case, implementation: RequestedImplementation, arrays: Sequence[Array]
+) -> CaseOutput:
+    return jax.block_until_ready(case_program(case, implementation)(*arrays))
 
 
 def compare_outputs(case: Case, actual: CaseOutput, expected: CaseOutput) -> Comparison:
@@ -50,8 +55,9 @@ def compare_outputs(case: Case, actual: CaseOutput, expected: CaseOutput) -> Com
 
 
 @functools.lru_cache(maxsize=2)
-def _reference_output(case: Case, seed: int) -> CaseOutput:
-    return run_case(case, "reference", case.arrays(seed))
+def reference_output(case: Case, seed: int) -> CaseOutput:
+    """The expected output, computed on the host."""
+    return host.run(case_program(case, "reference"), case.arrays(seed))
 
 
 def check_case(
@@ -66,7 +72,7 @@ def check_case(
 
     def judge(output: CaseOutput) -> Comparison:
         on_output(output)
-        return compare_outputs(case, output, _reference_output(case, seed))
+        return compare_outputs(case, output, reference_output(case, seed))
 
     return attempt(lambda: run_case(case, implementation, case.arrays(seed)), judge)
 

@@ -11,14 +11,15 @@ from typing import NoReturn
 from jax_ascend_ops.core.files import UnreadableFile
 from jax_ascend_ops.core.implementations import IMPLEMENTATIONS
 from jax_ascend_ops.core.tuning import load_tuning
-from jax_ascend_ops.harness import saved
+from jax_ascend_ops.harness import host, saved
 from jax_ascend_ops.harness.bench import Settings, bench
 from jax_ascend_ops.harness.cases import all_suites
 from jax_ascend_ops.harness.check import check, local_implementations
 from jax_ascend_ops.harness.info import info
 from jax_ascend_ops.harness.overview import overview
 from jax_ascend_ops.harness.suite import Suite, Workload
-from jax_ascend_ops.harness.trial import OUTPUT_FILES, list_operators, trial
+from jax_ascend_ops.harness.trial.command import list_operators, trial
+from jax_ascend_ops.harness.trial.folder import OUTPUT_FILES
 from jax_ascend_ops.harness.tune import tune
 from jax_ascend_ops.testing.outcome import compiled_implementations
 from jax_ascend_ops.testing.paths import check_writable
@@ -38,6 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """
     parser = _parser()
     options = parser.parse_args(arguments)
+    host.enable()
     try:
         return 0 if options.run(options) else 1
     except (argparse.ArgumentError, UnreadableFile) as error:
@@ -171,7 +173,7 @@ def _parser() -> argparse.ArgumentParser:
     _check_arguments(command("check", _check, "compare every implementation with the reference"))
     _bench_arguments(command("bench", _bench, "time the operators against plain jnp and PyTorch"))
     _tune_arguments(command("tune", _tune, "find the fastest implementations and tilings"))
-    _trial_arguments(command("trial", _trial, "run check, tune and bench in under 8 minutes"))
+    _trial_arguments(command("trial", _trial, "check, time and tune within a time limit"))
     command("info", _info, "print the versions, settings and devices for a bug report")
     return parser
 
@@ -262,7 +264,7 @@ def _trial_arguments(parser: argparse.ArgumentParser) -> None:
         type=pathlib.Path,
         default="trial",
         metavar="FOLDER",
-        help="where to write tuning.json and bench.json (default: %(default)s)",
+        help="where to write the results, and to resume from (default: %(default)s)",
     )
     parser.add_argument(
         "--seconds", type=_at_least(1), default=460, help="the time limit (default: %(default)s)"

@@ -22,7 +22,7 @@ _TURN_LABEL = "jax_ascend_ops turn"
 Span: TypeAlias = tuple[float, float]
 
 
-def median_seconds(functions: Mapping[str, Timed], rounds: int) -> dict[str, float] | None:
+def busy_seconds(functions: Mapping[str, Timed], rounds: int) -> dict[str, float] | None:
     """The median time for which a call of each function keeps the GPU busy.
 
     Returns None if the trace shows no GPU work for some turn.

@@ -25,7 +25,12 @@ _VARIABLES = (
     "XLA_PYTHON_CLIENT_MEM_FRACTION",
     "XLA_PYTHON_CLIENT_PREALLOCATE",
 )
-_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_disable_jit")
+SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_disable_jit")
+
+
+def cores() -> int:
+    """How many of the host's cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def describe_machine() -> str:
@@ -33,26 +38,30 @@ def describe_machine() -> str:
     device = local_device()
     name = device.kind
     if device.platform == "cpu":
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        name = f"CPU ({platform.machine()}, {cores} cores)"
+        name = f"CPU ({platform.machine()}, {cores()} cores)"
     return f"{name}, jax {jax.__version__}"
 
 
 def info() -> None:
-    """Prints a line for each fact. It works even if JAX cannot start its backend."""
+    """Prints a line for each fact."""
+    for name, value in facts().items():
+        print(f"{name}: {value}")
+
+
+def facts() -> dict[str, object]:
+    """The versions, settings and devices. It works even if JAX cannot start its backend."""
     installed = {each.name or "": each.version for each in importlib.metadata.distributions()}
-    rows = {
+    rows: dict[str, object] = {
         "python": f"{platform.python_version()} on {platform.platform()}",
         **{name: installed[name] for name in sorted(installed) if re.fullmatch(_PACKAGES, name)},
-        **{name: jax.config.values[name] for name in _SETTINGS},
+        **{name: jax.config.values[name] for name in SETTINGS},
         **{name: os.environ[name] for name in _VARIABLES if name in os.environ},
     }
     try:
         rows |= _devices()
     except (RuntimeError, AssertionError) as error:
         rows["devices"] = f"JAX cannot start: {error!r}"
-    for name, value in rows.items():
-        print(f"{name}: {value}")
+    return rows
 
 
 def _devices() -> dict[str, str]:

@@ -25,9 +25,9 @@ def overview(suites: Iterable[Suite]) -> bool:
         inputs = workload.inputs()
         ours = timing.cycling_call(workload.program(None), inputs, workload.donated)
         baseline = jnp_baseline(workload, inputs)
-        expected = timing.cycling_call(workload.program("reference"), inputs, workload.donated)()
+        expected = workload.expected(inputs[0])
         comparison = compare(ours(), expected, workload.tolerance)
-        seconds = timing.median_seconds({"ours": ours, "jnp": baseline}, _ROUNDS)
+        seconds = timing.elapsed_seconds({"ours": ours, "jnp": baseline}, _ROUNDS)
         implementation = automatic_choice(workload, inputs[0])
         print(
             f"{bench_report.row_start(workload.name, implementation, seconds['ours'])}"

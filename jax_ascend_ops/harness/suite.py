@@ -6,16 +6,18 @@ import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jax_ascend_ops.core.device import local_device
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.types import Array, PyTree, Shape
-from jax_ascend_ops.testing.comparison import EXACT, Tolerance
+from jax_ascend_ops.harness import host
+from jax_ascend_ops.testing.comparison import EXACT, Tolerance, compare
 
 # The `implementation` argument of a case or workload. None is the automatic choice.
 RequestedImplementation: TypeAlias = ImplementationName | None
@@ -25,11 +27,20 @@ InputSets: TypeAlias = Sequence[Sequence[jax.Array]]
 Timed: TypeAlias = Callable[[], object]
 # `(torch, the input sets as tensors)` sets up a baseline, or returns None if it cannot run here.
 Peer: TypeAlias = Callable[[ModuleType, Sequence[Sequence[Any]]], Timed | None]
+# What a speed is stated against: a share of a copy's bandwidth, a speedup over a baseline or over
+# the vendor's product of the first two arrays, or a rate of arithmetic.
+Yardstick: TypeAlias = Literal["copy", "jnp", "torch", "bare matmul", "TFLOP/s"]
 
 _BYTES_TO_EVICT_CACHES = 2**27
 _MAX_INPUT_SETS = 4096
 _MAX_INTERPRETED_ELEMENTS = 2**18
 _MAX_RANDOM_DRAWS = 4_000_037  # Prime, so that repeated values do not line up with rows.
+
+
+class Repeatable(Protocol):
+    """Queues some work `times` times over, and returns the last result once all has finished."""
+
+    def __call__(self, times: int = 1) -> object: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +109,8 @@ class Workload:
         tuned: Whether `tune` and `bench --quick` include it by default.
         peers: Baselines in PyTorch that keep state of their own, by their `baselines.NAMES`.
         operations: The floating-point operations of its matrix products, if those are the limit.
+        targets: The speeds that its kernel should reach on an H100. `trial` times these first.
+        judge: `(actual, expected) ->` what is wrong, or None. It replaces `tolerance`.
     """
 
     name: str
@@ -112,6 +125,8 @@ class Workload:
     tuned: bool = False
     peers: Mapping[str, Peer] = dataclasses.field(default_factory=dict, hash=False)
     operations: int | None = None
+    targets: Mapping[Yardstick, float] = dataclasses.field(default_factory=dict, hash=False)
+    judge: Callable[[PyTree, PyTree], str | None] | None = None
 
     def inputs(self, scale: int = 1) -> InputSets:
         return self.make(generator(self.name, 0), scale)
@@ -120,6 +135,16 @@ class Workload:
         """`ours` under jit."""
         function = functools.partial(self.ours, implementation=implementation)
         return jax.jit(function, donate_argnums=range(self.donated))
+
+    def expected(self, arrays: Sequence[jax.Array]) -> PyTree:
+        """The reference's results, computed on the host."""
+        return host.run(jax.jit(functools.partial(self.ours, implementation="reference")), arrays)
+
+    def mismatch(self, actual: PyTree, expected: PyTree) -> str | None:
+        """What is wrong with the results, or None."""
+        if self.judge is not None:
+            return self.judge(actual, expected)
+        return compare(actual, expected, self.tolerance).mismatch
 
     def plain_program(self) -> jax.stages.Wrapped:
         """`plain` under jit, or the reference if there is none."""
@@ -141,6 +166,11 @@ class Suite:
     cases: Sequence[Case]
     workloads: Sequence[Workload] = ()
     host_work: Mapping[str, Callable[[], Timed]] = dataclasses.field(default_factory=dict)
+
+
+def on_accelerator() -> bool:
+    """Whether to add the workloads that keep an accelerator busy for far longer than a launch."""
+    return local_device().platform != "cpu"
 
 
 def generator(name: str, seed: int) -> np.random.Generator:

@@ -1,14 +1,10 @@
 """The `tune` command: finds the fastest correct implementation and tiling of each call."""
 
 import dataclasses
+import functools
 import math
 import pathlib
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
-
-import jax
-import numpy as np
 
 from jax_ascend_ops.core import tuning
 from jax_ascend_ops.core.choice import choose
@@ -20,19 +16,12 @@ from jax_ascend_ops.core.implementations import ImplementationName, compiled_for
 from jax_ascend_ops.core.operator import Call, Knobs, Request
 from jax_ascend_ops.core.types import Array, ArrayType
 from jax_ascend_ops.harness import bench, timing
-from jax_ascend_ops.harness.suite import InputSets, Timed, Workload
-from jax_ascend_ops.testing.comparison import compare
+from jax_ascend_ops.harness.monitor import Monitor
+from jax_ascend_ops.harness.suite import InputSets, Repeatable, Workload
 from jax_ascend_ops.testing.outcome import describe_error
 
 # A candidate must beat the default by this factor. A smaller difference is likely to be noise.
 _MIN_SPEEDUP = 1.03
-
-
-class TuningResult(NamedTuple):
-    """An entry for each call that was tuned, and the error of each candidate that failed."""
-
-    entries: list[tuning.Entry]
-    failures: dict[str, str]
 
 
 def candidates(call: Call, device: Device) -> dict[str, tuning.Entry]:
@@ -77,66 +66,61 @@ def calls_in(workload: Workload, arrays: Sequence[Array | ArrayType]) -> Iterato
 
 
 def tune_workload(
-    workload: Workload,
-    already_tuned: Sequence[tuning.Entry],
-    rounds: int,
-    sweep_seconds: float = math.inf,
-) -> TuningResult:
-    """Tunes each call in `workload` that has a choice and is not `already_tuned`.
+    workload: Workload, already_tuned: Sequence[tuning.Entry], rounds: int, monitor: Monitor
+) -> Iterator[tuning.Entry]:
+    """Yields an entry for each call in `workload` that has a choice and is not `already_tuned`.
 
-    Once `sweep_seconds` have passed, only the default tiling of each implementation is tried.
+    Candidates are ranked by elapsed time, which counts the gaps between their launches.
     """
-    deadline, device, inputs = time.monotonic() + sweep_seconds, local_device(), workload.inputs()
-    result, expected = TuningResult([], {}), None
-    calls = list(calls_in(workload, inputs[0]))
+    device, inputs, expected = local_device(), workload.inputs(), None
+    calls, tuned = list(calls_in(workload, inputs[0])), list(already_tuned)
     # Calls that are not tuned yet run on XLA, so that a faulty kernel of one call does not fail
     # the candidates of another. Later entries override these.
     on_xla = [tuning.Entry.of(call, device, "xla", {}) for call in calls]
     for call in calls:
-        tuned, options = [*already_tuned, *result.entries], candidates(call, device)
+        options = candidates(call, device)
         if len(options) < 2 or any(entry.is_for(call) for entry in tuned):
             continue
         if expected is None:
-            reference = timing.cycling_call(workload.program("reference"), inputs, workload.donated)
-            expected = jax.tree.map(np.array, reference())
+            expected = workload.expected(inputs[0])
         correct = {}
         for label, entry in options.items():
-            if entry.knobs and time.monotonic() > deadline:
-                break
-            entries = [*on_xla, *tuned, entry]
-            try:
-                correct[label] = _compile_and_check(workload, inputs, entries, expected)
-            except Exception as error:  # One broken candidate must not stop the others.
-                candidate, failure = f"{call.operator.name} with {label}", describe_error(error)
-                result.failures[candidate] = failure
-                print(f"{workload.name}: {candidate} FAILED {failure[:500]}", flush=True)
-        if correct:
-            seconds = bench.median_seconds(correct, rounds)
+            arguments = workload, inputs, [*on_xla, *tuned, entry], expected, monitor
+            prepare = functools.partial(_compile_and_check, *arguments)
+            if function := monitor.attempt(f"{call.operator.name} with {label}", prepare):
+                correct[label] = function
+        time_all = functools.partial(timing.elapsed_seconds, correct, rounds)
+        if correct and (seconds := monitor.attempt(bench.TIMING, time_all, timed=True)):
             best = best_candidate(seconds, default=next(iter(options)))
-            result.entries.append(dataclasses.replace(options[best], seconds=seconds))
+            busy = bench.profile(correct, rounds, monitor) or {}
+            tuned.append(dataclasses.replace(options[best], seconds=seconds, busy_seconds=busy))
             print(f"{workload.name}: {call.operator.name}")
             for label, median in seconds.items():
                 print(f"  {label:<40}{median * 1e3:>9.3f} ms{'  chosen' if label == best else ''}")
-    return result
+            yield tuned[-1]
 
 
 def _compile_and_check(
-    workload: Workload, inputs: InputSets, entries: Sequence[tuning.Entry], expected: object
-) -> Timed:
+    workload: Workload,
+    inputs: InputSets,
+    entries: Sequence[tuning.Entry],
+    expected: object,
+    monitor: Monitor,
+) -> Repeatable:
     """Compiles the workload as for a user who has loaded `entries`. Raises if it is wrong."""
     with tuning.using(entries):
         program = workload.program(None).lower(*inputs[0]).compile()
     function = timing.cycling_call(program, inputs, workload.donated)
-    if mismatch := compare(function(), expected, workload.tolerance).mismatch:
+    if mismatch := workload.mismatch(monitor.execute(function), expected):
         raise ValueError(f"wrong result: {mismatch}")
+    bench.rehearse(function, monitor)
     return function
 
 
 def save(path: pathlib.Path, entries: Sequence[tuning.Entry]) -> None:
     """Adds `entries` to the file, replacing any for the same device, call and extents."""
     existing = tuning.read(path) if path.is_file() else []
-    merged = {(each.device, each.call, *each.extents): each for each in (*existing, *entries)}
-    tuning.write(path, list(merged.values()))
+    tuning.write(path, tuning.merged([*existing, *entries]))
 
 
 def tune(workloads: Iterable[Workload], path: pathlib.Path, rounds: int) -> bool:
@@ -145,14 +129,15 @@ def tune(workloads: Iterable[Workload], path: pathlib.Path, rounds: int) -> bool
     entries: list[tuning.Entry] = []
     passed = True
     for workload in workloads:
+        monitor = Monitor()
         try:
-            result = tune_workload(workload, entries, rounds)
+            entries += tune_workload(workload, entries, rounds, monitor)
         except Exception as error:
             print(f"{workload.name} FAILED {describe_error(error)}", flush=True)
             passed = False
-            continue
-        entries += result.entries
-        passed &= not result.failures
+        for candidate, failure in monitor.failures.items():
+            print(f"{workload.name}: {candidate} FAILED {failure[:500]}", flush=True)
+            passed = False
         save(path, entries)
     if not entries:
         cause = ", as none has more than one way to run on this device" if passed else ""

@@ -10,7 +10,10 @@ import jax_ascend_ops as jao
 from jax_ascend_ops.core.dispatch import operator_p
 from jax_ascend_ops.core.explain import equations_of
 from jax_ascend_ops.harness.cases import all_suites
+from jax_ascend_ops.harness.monitor import Monitor
 from jax_ascend_ops.harness.suite import Workload, generator
+from jax_ascend_ops.harness.trial import steps
+from jax_ascend_ops.harness.trial.report import Report, source_digests
 from jax_ascend_ops.testing.comparison import Tolerance
 from tests.support import ROOT
 
@@ -27,6 +30,20 @@ SMALL_SINE = Workload(
     headline=True,
     tuned=True,
 )
+
+
+def run_step(suites, step):
+    """Runs a step of a trial in this process, and fills in its result and failures."""
+    monitor = Monitor()
+    monitor.record, monitor.failures = step.result.update, step.failures
+    steps.jobs(lambda: suites)[step.name](monitor)
+    return step
+
+
+def report_of(steps):
+    """A made-up trial of the current code."""
+    name = "NVIDIA H100 PCIe"
+    return Report("2030-01-01", name, "cuda", name, {}, source_digests(), steps)
 
 
 def calls_in(function, *operands):

@@ -52,7 +52,7 @@ def test_arithmetic_is_reported_beside_a_matmul(run_bench, monkeypatch, capsys):
     def seconds(functions, rounds):
         return {name: 0.5 if name == "matmul" else 2.0 for name in functions}
 
-    monkeypatch.setattr(timing, "median_seconds", seconds)
+    monkeypatch.setattr(timing, "elapsed_seconds", seconds)
     _, report = run_bench([dataclasses.replace(SMALL_SINE, operations=6 * 10**9)])
     (result,) = report["results"]
     assert (result["flops"], result["matmul_flops"]) == (3e9, 4 * 1536**3)

@@ -57,7 +57,7 @@ def test_a_wrong_command_line_gets_one_line_before_any_work(
     assert not list(tmp_path.iterdir())
 
 
-def test_trial_checks_both_of_its_files_first(tmp_path, capsys):
+def test_trial_checks_its_files_first(tmp_path, capsys):
     (tmp_path / "bench.json").mkdir()
     with pytest.raises(SystemExit, match="2"):
         cli.main(["trial", "--output", str(tmp_path)])

@@ -26,4 +26,4 @@ def test_busy_time_is_the_union_of_the_gpu_streams_within_a_turn():
 
 
 def test_a_trace_without_gpu_work_gives_no_times():
-    assert device_timing.median_seconds({"idle": lambda: None}, rounds=1) is None
+    assert device_timing.busy_seconds({"idle": lambda: None}, rounds=1) is None

@@ -10,7 +10,7 @@ import jax_ascend_ops as jao
 from jax_ascend_ops.core import tuning
 from jax_ascend_ops.core.choice import choose
 from jax_ascend_ops.core.device import NAMED_DEVICES
-from jax_ascend_ops.harness import bench, cli, tune
+from jax_ascend_ops.harness import cli, timing, tune
 from jax_ascend_ops.harness.suite import Suite, Workload
 from jax_ascend_ops.testing.comparison import Tolerance
 from tests.harness.support import RELEASED_TUNING, SMALL_SINE, calls_of_all_cases
@@ -87,7 +87,7 @@ def test_the_fastest_correct_candidate_is_saved(
     tolerance = Tolerance(absolute=1e-4)
     workload = Workload("bag", make, wrong_in_groups_of_16, None, None, None, tolerance, tuned=True)
     use_suites(Suite("bag", [], [workload]))
-    monkeypatch.setattr(bench, "median_seconds", fake_seconds)
+    monkeypatch.setattr(timing, "elapsed_seconds", fake_seconds)
     path = tmp_path / "tuning.json"
     path.write_bytes(RELEASED_TUNING.read_bytes())
 

@@ -1,7 +1,7 @@
 """Benchmark workloads of sparse attention, at the sizes of DeepSeek-V3.2."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,14 @@ import numpy as np
 import jax_ascend_ops as jao
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.types import Array
-from jax_ascend_ops.harness.suite import InputSets, Workload, normal, rotating
+from jax_ascend_ops.harness.suite import (
+    InputSets,
+    Workload,
+    Yardstick,
+    normal,
+    on_accelerator,
+    rotating,
+)
 from jax_ascend_ops.testing.comparison import Tolerance
 
 if TYPE_CHECKING:
@@ -111,7 +118,8 @@ def _draw_bfloat16_cache(rng: np.random.Generator, slots: int) -> list[jax.Array
 def _draw_latent_cache(rng: np.random.Generator, slots: int) -> list[jax.Array]:
     keys = normal(rng, (slots, _WIDTH), jnp.bfloat16)
     cache = jao.LatentCache.empty(slots // _BLOCK, _BLOCK)
-    return jax.tree.leaves(cache.write(keys, np.arange(slots), donate=True))
+    # A faulty kernel of the write must not spoil the inputs of attention.
+    return jax.tree.leaves(cache.write(keys, np.arange(slots), donate=True, implementation="xla"))
 
 
 def _draw_lists(rng: np.random.Generator, lists: int, keys: int, chosen: int) -> np.ndarray:
@@ -127,10 +135,13 @@ def _decode(
     draw_cache: Callable[[np.random.Generator, int], Sequence[jax.Array]],
     functions: tuple[Callable[..., object], Callable[..., jax.Array], Callable[..., object]],
     *,
+    batch: int = 8,
+    keys: int = 32768,
     headline: bool = False,
+    targets: Mapping[Yardstick, float] | None = None,
 ) -> Workload:
     """One query for each sequence. A larger `scale` lengthens the context, and not the lists."""
-    batch, heads, chosen, keys = 8, 128, 2048, 32768
+    heads, chosen = 128, 2048
 
     def make(rng: np.random.Generator, scale: int) -> InputSets:
         stored = draw_cache(rng, batch * keys * scale)
@@ -152,6 +163,7 @@ def _decode(
         tolerance=_CLOSE,
         headline=headline,
         tuned=True,
+        targets=targets or {},
     )
 
 
@@ -220,10 +232,16 @@ def _training() -> Workload:
     )
 
 
-WORKLOADS = [
-    _decode(
-        "bfloat16", _draw_bfloat16_cache, (_ours_paged, _plain_paged, _torch_paged), headline=True
-    ),
-    _decode("FP8", _draw_latent_cache, (_ours_latent, _plain_latent, _torch_latent)),
-    _training(),
-]
+_bfloat16_decode = functools.partial(
+    _decode, "bfloat16", _draw_bfloat16_cache, (_ours_paged, _plain_paged, _torch_paged)
+)
+_fp8_decode = functools.partial(
+    _decode, "FP8", _draw_latent_cache, (_ours_latent, _plain_latent, _torch_latent)
+)
+WORKLOADS = [_bfloat16_decode(headline=True), _fp8_decode(), _training()]
+if on_accelerator():
+    # The target is the rate that FlashMLA reports for sparse decoding.
+    WORKLOADS += [
+        decode(batch=64, keys=8192, targets={"TFLOP/s": 410})
+        for decode in (_bfloat16_decode, _fp8_decode)
+    ]

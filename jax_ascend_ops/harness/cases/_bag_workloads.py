@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,10 +14,9 @@ from jax.typing import DTypeLike
 import jax_ascend_ops as jao
 from jax_ascend_ops.bag.options import Mode
 from jax_ascend_ops.bag.packing import Packing
-from jax_ascend_ops.core.device import local_device
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.types import Array
-from jax_ascend_ops.harness.suite import Workload, normal, rotating
+from jax_ascend_ops.harness.suite import Workload, Yardstick, normal, on_accelerator, rotating
 from jax_ascend_ops.testing.comparison import EXACT, Tolerance
 
 if TYPE_CHECKING:
@@ -68,7 +67,7 @@ class _Inputs:
     @property
     def table_rows(self) -> int:
         """256 MB of float32. Accelerators get four times as much, to exceed their larger caches."""
-        is_larger = local_device().platform != "cpu" and self.gradient != "dense"
+        is_larger = on_accelerator() and self.gradient != "dense"
         return 64_000_000 // self.width * (4 if is_larger else 1)
 
     @property
@@ -256,7 +255,14 @@ def _torch_gradient(
     return y, gradient.coalesce() if sparse else gradient
 
 
-def _workload(name: str, *, headline: bool = False, tuned: bool = False, **fields: Any) -> Workload:
+def _workload(
+    name: str,
+    *,
+    headline: bool = False,
+    tuned: bool = False,
+    targets: Mapping[Yardstick, float] | None = None,
+    **fields: Any,
+) -> Workload:
     inputs = _Inputs(**fields)
     ours: Callable[..., Any] = functools.partial(_our_bag, inputs.mode)
     plain: Callable[..., Any] = functools.partial(_plain_bag, inputs.mode)
@@ -272,6 +278,9 @@ def _workload(name: str, *, headline: bool = False, tuned: bool = False, **field
     if inputs.gradient:
         in_torch = functools.partial(_torch_gradient, sparse=inputs.gradient == "sparse")
     tolerance = EXACT if inputs.mode == "max" else Tolerance(ulps=4, absolute=1e-4, of_largest=1e-5)
+    if inputs.length > 2**10:
+        # The reference adds one term after another, so its own error grows with the bag.
+        tolerance = Tolerance(of_largest=1e-4)
     return Workload(
         f"embedding_bag {inputs.mode}{name}",
         inputs.draw,
@@ -282,10 +291,13 @@ def _workload(name: str, *, headline: bool = False, tuned: bool = False, **field
         tolerance,
         headline=headline,
         tuned=tuned or headline,
+        targets=targets or {},
     )
 
 
 _MILLION_INDICES: dict[str, Any] = {"length": 256}
+POOLING_TARGETS: dict[Yardstick, float] = {"copy": 0.8, "torch": 1.5}
+_GRADIENT_TARGETS: dict[Yardstick, float] = {"torch": 2}
 WORKLOADS = [
     _workload(", ragged", headline=True),
     _workload(", ragged", mode="mean"),
@@ -308,9 +320,18 @@ WORKLOADS = [
     *(_workload(f", batch {bags}", bags=bags, tuned=bags > 64) for bags in (1, 64, 16384)),
     _workload(", 2^20 even", **_MILLION_INDICES),
     _workload(", 2^20 in one bag", lengths="one", **_MILLION_INDICES),
-    _workload(" + dense gradient", gradient="dense", tuned=True),
-    _workload(" + sparse gradient", gradient="sparse", headline=True),
+    _workload(" + dense gradient", gradient="dense", tuned=True, targets=_GRADIENT_TARGETS),
+    _workload(" + sparse gradient", gradient="sparse", headline=True, targets=_GRADIENT_TARGETS),
     _workload(" + sparse gradient, Zipf", gradient="sparse", rows="Zipf"),
     _workload(" + dense, 2^20 even", gradient="dense", **_MILLION_INDICES),
     _workload(" + dense, 2^20 on one row", gradient="dense", rows="one", **_MILLION_INDICES),
 ]
+if on_accelerator():
+    _large = functools.partial(_workload, tuned=True, targets=POOLING_TARGETS)
+    WORKLOADS += [
+        _large(", batch 32768", bags=32768),
+        _large(", batch 32768, bfloat16", bags=32768, dtype=jnp.bfloat16),
+        _large(", batch 65536, 8-bit", bags=65536, bits=8),
+        _large(", batch 131072, width 16", bags=131072, width=16),
+        _large(", 8 bags of 2^17", bags=8, length=2**17),
+    ]

@@ -1,5 +1,6 @@
 """Benchmark workloads of `fuse` and `matmul`, and the layers that the check cases share."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -251,4 +252,5 @@ def workloads() -> tuple[list[Workload], list[Workload]]:
         ours=ours,
         tuned=True,
     )
-    return of_fuse, [of_matmul]
+    of_fuse[0] = dataclasses.replace(of_fuse[0], targets={"jnp": 1.3, "bare matmul": 0.9})
+    return of_fuse, [dataclasses.replace(of_matmul, targets={"bare matmul": 0.9})]

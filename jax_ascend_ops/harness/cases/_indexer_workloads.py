@@ -1,5 +1,6 @@
 """Benchmark workloads of the cache write and the lightning indexer."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -14,7 +15,7 @@ from jax.typing import DTypeLike
 import jax_ascend_ops as jao
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.types import Array
-from jax_ascend_ops.harness.suite import Workload, normal, rotating
+from jax_ascend_ops.harness.suite import Workload, normal, on_accelerator, rotating
 from jax_ascend_ops.indexer.formats import ElementFormat
 from jax_ascend_ops.indexer.quantiser import Mode
 from jax_ascend_ops.testing.comparison import Tolerance
@@ -111,10 +112,12 @@ WRITES = [
     _write(mode=3, element_format="e2m1"),
     _write(mode=3, element_format="e1m2"),
 ]
+if on_accelerator():
+    WRITES.append(dataclasses.replace(_write(2**20, 21, tuned=True), targets={"copy": 0.8}))
 
 
 def _draw_score_inputs(
-    batch: int, queries: int, keys: int, rng: np.random.Generator, scale: int
+    batch: int, queries: int, keys: int, q_dtype: DTypeLike, rng: np.random.Generator, scale: int
 ) -> Sequence[Sequence[jax.Array]]:
     """Sets of (q, weights, codes, scales, block_table, lengths), with every block in use.
 
@@ -126,7 +129,7 @@ def _draw_score_inputs(
     def draw() -> list[Array]:
         codes = normal(rng, (blocks, _BLOCK, 1, _WIDTH)) * 64
         return [
-            normal(rng, (batch, queries, _HEADS, _WIDTH)),
+            normal(rng, (batch, queries, _HEADS, _WIDTH), q_dtype),
             normal(rng, (batch, queries, _HEADS)),
             codes.astype(jnp.float8_e4m3fn).view(jnp.uint8),
             rng.uniform(0.01, 0.1, (blocks, _BLOCK, 1, 1)).astype(np.float32),
@@ -161,7 +164,7 @@ def _plain_scores(
     lengths: jax.Array,
 ) -> jax.Array:
     keys = codes[table].view(jnp.float8_e4m3fn).reshape(len(q), -1, _WIDTH).astype(jnp.float32)
-    logits = jax.nn.relu(jnp.einsum("bqhd,bkd->bqhk", q, keys))
+    logits = jax.nn.relu(jnp.einsum("bqhd,bkd->bqhk", q.astype(jnp.float32), keys))
     scores = jnp.einsum("bqh,bqhk->bqk", weights, logits) * scales[table].reshape(len(q), 1, -1)
     limits = lengths[:, None] - jnp.arange(q.shape[1])[None, ::-1]
     return jnp.where(jnp.arange(keys.shape[1]) < limits[..., None], scores, -jnp.inf)
@@ -178,39 +181,55 @@ def _torch_scores(
 ) -> "Tensor":
     batch, queries = q.shape[:2]
     keys = codes[table].view(torch.float8_e4m3fn).reshape(batch, -1, _WIDTH).float()
-    logits = (q.flatten(1, 2) @ keys.mT).relu_().view(batch, queries, _HEADS, -1)
+    logits = (q.float().flatten(1, 2) @ keys.mT).relu_().view(batch, queries, _HEADS, -1)
     scores = (weights[:, :, None] @ logits)[:, :, 0] * scales[table].reshape(batch, 1, -1)
     limits = lengths[:, None] - torch.arange(queries - 1, -1, -1, device=q.device)
     masked = torch.arange(keys.shape[1], device=q.device) >= limits[..., None]
     return scores.masked_fill_(masked, -torch.inf)
 
 
-def _scores(batch: int, queries: int, keys: int, *, headline: bool = False) -> Workload:
+def _sizes(batch: int, queries: int, keys: int, fp8: bool) -> str:
+    return f"{batch} x {keys} keys" + f", {queries} queries" * (queries > 1) + ", FP8 queries" * fp8
+
+
+def _scores(
+    batch: int, queries: int, keys: int, *, fp8: bool = False, headline: bool = False
+) -> Workload:
+    q_dtype = jnp.float8_e4m3fn if fp8 else jnp.float32
     return Workload(
-        f"indexer_scores, {batch} x {keys} keys" + f", {queries} queries" * (queries > 1),
-        functools.partial(_draw_score_inputs, batch, queries, keys),
+        f"indexer_scores, {_sizes(batch, queries, keys, fp8)}",
+        functools.partial(_draw_score_inputs, batch, queries, keys, q_dtype),
         functools.partial(_ours, jao.indexer_scores),
         _plain_scores,
         _torch_scores,
         batch * keys * (_WIDTH + 4 + 4 * queries),
-        tolerance=Tolerance(ulps=8, absolute=5e-3),
+        # FP8 tensor cores keep fewer bits of their sums than float32 has.
+        tolerance=Tolerance(of_largest=2**-8) if fp8 else Tolerance(ulps=8, absolute=5e-3),
         headline=headline,
         tuned=True,
         operations=2 * batch * queries * keys * _HEADS * _WIDTH,
     )
 
 
-def _selection(batch: int, queries: int, keys: int) -> Workload:
-    scores = _scores(batch, queries, keys)
+def _judge_selection(actual: jax.Array, expected: np.ndarray) -> str | None:
+    """Rounding may swap positions that nearly tie, so the lists need only be nearly the same."""
+    rows = (np.asarray(x).reshape(-1, _TOP_K) for x in (actual, expected))
+    missing = max(len(np.setdiff1d(right, ours)) for ours, right in zip(*rows, strict=True))
+    return f"a list lacks {missing} of the best {_TOP_K} keys" if missing > _TOP_K // 100 else None
+
+
+def _selection(batch: int, queries: int, keys: int, *, fp8: bool = False) -> Workload:
+    scores = _scores(batch, queries, keys, fp8=fp8)
     return Workload(
-        f"lightning_indexer, {_TOP_K} of {batch} x {keys} keys"
-        + f", {queries} queries" * (queries > 1),
+        f"lightning_indexer, {_TOP_K} of {_sizes(batch, queries, keys, fp8)}",
         scores.make,
         functools.partial(_ours, functools.partial(jao.lightning_indexer, top_k=_TOP_K)),
         lambda *arrays: lax.top_k(_plain_scores(*arrays), _TOP_K)[1],
         lambda *tensors: _torch_scores(*tensors).topk(_TOP_K).indices,
         scores.bytes_moved,
+        tuned=on_accelerator(),
         operations=scores.operations,
+        judge=_judge_selection,
     )
 
 
@@ -218,3 +237,6 @@ def _selection(batch: int, queries: int, keys: int) -> Workload:
 # swap two positions that nearly tie.
 SCORES = [_scores(4, 1, 32768, headline=True), _scores(1, 128, 4096)]
 SELECTIONS = [_selection(4, 1, 32768), _selection(1, 128, 4096)]
+if on_accelerator():
+    SCORES.append(dataclasses.replace(_scores(64, 1, 32768, fp8=True), targets={"copy": 0.7}))
+    SELECTIONS.append(dataclasses.replace(_selection(64, 1, 32768, fp8=True), targets={"jnp": 1}))

@@ -20,8 +20,20 @@ import numpy as np
 import jax_ascend_ops as jao
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.types import Array, PyTree
-from jax_ascend_ops.harness.cases._bag_workloads import plain_segment_ids, zipf_rows
-from jax_ascend_ops.harness.suite import InputSets, Peer, Timed, Workload, normal, rotating
+from jax_ascend_ops.harness.cases._bag_workloads import (
+    POOLING_TARGETS,
+    plain_segment_ids,
+    zipf_rows,
+)
+from jax_ascend_ops.harness.suite import (
+    InputSets,
+    Peer,
+    Timed,
+    Workload,
+    normal,
+    on_accelerator,
+    rotating,
+)
 from jax_ascend_ops.testing.comparison import Tolerance
 
 if TYPE_CHECKING:
@@ -229,6 +241,9 @@ _EXTREMES = {
 }
 _OTHER_RULES: tuple[_Rule, ...] = ("sgd", "adagrad", "adam")
 LOOKUPS = [_workload(None, *each) for each in (_MODELS | _EXTREMES).items()]
+if on_accelerator():
+    _large = _workload(None, "26 x 100k, batch 8192", _Model(samples=8192))
+    LOOKUPS.append(dataclasses.replace(_large, tuned=True, targets=POOLING_TARGETS))
 STEPS = [
     *(
         _workload("rowwise_adagrad", name, model, headline=name == "200 x 1000")

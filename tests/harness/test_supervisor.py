@@ -1,0 +1,92 @@
+"""The supervisor keeps a trial going when workers crash, hang or lose the device."""
+
+import functools
+import os
+import signal
+import time
+
+import jax
+import pytest
+
+from jax_ascend_ops.harness.trial.report import WHOLE_STEP, Step
+from jax_ascend_ops.harness.trial.supervisor import CannotStart, Supervisor
+from jax_ascend_ops.harness.trial.worker import Timeouts
+
+pytestmark = pytest.mark.thorough
+
+
+def crash():
+    os.write(2, b"last words")
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+
+def lose_the_device():
+    jax.device_put = None  # As after a bad address on a GPU, every later use raises.
+    raise RuntimeError("illegal address")
+
+
+def faulty(monitor):
+    monitor.attempt("crashes", crash)
+    monitor.attempt("hangs", lambda: monitor.execute(lambda: time.sleep(600)))
+    monitor.attempt("poisons", lose_the_device)
+    monitor.attempt("raises", lambda: 1 / 0)
+    monitor.record(last=monitor.attempt("works", lambda: 7))
+
+
+def timed(seconds, monitor):
+    def span():
+        start = time.time()
+        time.sleep(seconds)
+        return start, time.time()
+
+    kinds = False, True, False, True
+    monitor.record(spans=[(kind, monitor.attempt("part", span, timed=kind)) for kind in kinds])
+
+
+def list_jobs():
+    return {
+        "check / faulty": faulty,
+        "check / quick": functools.partial(timed, 0.15),
+        "check / slow": functools.partial(timed, 0.3),
+    }
+
+
+def run(names, size, list_jobs=list_jobs):
+    steps = [Step("check", name) for name in names]
+    with Supervisor(list_jobs, time.time() + 300, Timeouts(execution=0.2)) as supervisor:
+        supervisor.size = size
+        supervisor.run(steps)
+    return steps
+
+
+def test_a_step_goes_on_without_each_part_that_failed():
+    (step,) = run(["faulty"], size=1)
+    assert (step.status, step.result, step.unfinished) == ("failed", {"last": 7}, 0)
+    expected = {
+        "crashes": ["killed by SIGSEGV", "last words", "in crash"],
+        "hangs": ["timed out", "in faulty"],
+        "poisons": ["illegal address", "in lose_the_device", "can no longer use the device"],
+        "raises": ["ZeroDivisionError", "Traceback"],
+    }
+    assert step.failures.keys() == expected.keys()
+    for part, texts in expected.items():
+        assert [text for text in texts if text not in step.failures[part]] == []
+
+
+def test_workers_prepare_side_by_side_and_time_alone():
+    quick, slow = (step.result["spans"] for step in run(["quick", "slow"], size=2))
+    overlapping = {
+        (kind, other_kind)
+        for kind, (start, end) in quick
+        for other_kind, (other_start, other_end) in slow
+        if start < other_end and other_start < end
+    }
+    assert overlapping == {(False, False)}
+
+
+def test_no_step_is_blamed_if_workers_cannot_start():
+    step = Step("check", "quick")
+    supervisor = Supervisor(functools.partial(int, "no driver"), time.time() + 300, Timeouts())
+    with supervisor, pytest.raises(CannotStart, match="no driver"):
+        supervisor.run([step])
+    assert (step.status, step.failures.get(WHOLE_STEP)) == ("not tried", None)
