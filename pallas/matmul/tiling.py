@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,11 +24,23 @@ GPU_CHUNK = 64
 _GPU_SHARED_BYTES = 226 * 1024  # A block may use 227 KB. The rest is left for the barriers.
 _GPU_OPERAND_BYTES = 2048  # The most that a row or column operand takes, for all warpgroups.
 _GPU_RAGGED_BYTES = 2048  # The barriers of ragged loads, which are two more aligned buffers.
-_GPU_SUM_COLUMNS = 256  # Over all products. Their sums then take 128 of a thread's registers.
+_GPU_SUMS = 64 * 256  # Of a consumer, over all products. They take 128 of a thread's registers.
+# Up to so many steps along K, hiding the epilogue is estimated to gain more than sharing a tile.
+_GPU_PING_PONG_STEPS, _GPU_PING_PONG_FP8_STEPS = 32, 8
 _GPU_DTYPES = (jnp.bfloat16, jnp.float16, jnp.int8, jnp.float8_e4m3fn, jnp.float8_e5m2)
 _TPU_VMEM_BYTES = 48 * 2**20
 
-GPU_SWEEP = ({"tile_n": 128}, {"tile_n": 256}, {"tile_n": 128, "stages": 4}, {"band": 8})
+GpuStrategy = Literal["ping_pong", "cooperative"]
+
+GPU_SWEEP = (
+    {"tile_n": 128},
+    {"tile_n": 256},
+    {"tile_n": 128, "stages": 4},
+    {"band": 8},
+    {"teams": 1},
+    {"teams": 2},
+    {"teams": 2, "tile_n": 256},
+)
 TPU_SWEEP = ({"tile": (512, 1024, 1024)}, {"tile": (1024, 1024, 512)}, {"tile": (512, 512, 2048)})
 
 
@@ -179,8 +191,10 @@ class GpuMatmulTiling(Tiling):
     """The tiling of a persistent kernel, in which each block computes many tiles of the result.
 
     Attributes:
-        tile: The rows and columns of a tile, and the extent along K of one pipeline stage. There is
-            one consumer warpgroup for every 64 rows.
+        strategy: With "ping_pong", two consumer warpgroups take alternate tiles, and one multiplies
+            while the other runs its epilogue. With "cooperative", there is a consumer for every 64
+            rows of a tile. That tile can be twice as large, but no products overlap its epilogue.
+        tile: The rows and columns of a tile, and the extent along K of one pipeline stage.
         stages: How many sets of x1 and x2 tiles shared memory holds.
         store_slots: How many chunks of each result a warpgroup may be storing at once.
         band: The order of tiles goes down this many rows of tiles before it moves right, so that
@@ -190,6 +204,7 @@ class GpuMatmulTiling(Tiling):
         slower: Why XLA is likely to be faster, or None. A copy alone need not make it so.
     """
 
+    strategy: GpuStrategy
     tile: tuple[int, int, int]
     stages: int
     store_slots: int
@@ -203,62 +218,132 @@ class GpuMatmulTiling(Tiling):
         return self.slower and _joined([self.copies, self.slower])
 
 
+class GpuConsumers(NamedTuple):
+    """How the consumer warpgroups of a block divide its tiles.
+
+    Attributes:
+        teams: How many tiles are in progress at once. Each belongs to one team of consumers.
+        team_size: How many consumers share a tile.
+        rows: How many rows of its tile a consumer computes.
+    """
+
+    teams: int
+    team_size: int
+    rows: int
+
+    @classmethod
+    def of(cls, strategy: GpuStrategy, tile_m: int) -> "GpuConsumers":
+        if strategy == "ping_pong":
+            return cls(teams=2, team_size=1, rows=tile_m)
+        return cls(teams=1, team_size=tile_m // GPU_CHUNK, rows=GPU_CHUNK)
+
+    @property
+    def warpgroups(self) -> int:
+        return self.teams * self.team_size
+
+
 def gpu_matmul(
     problem: MatmulProblem,
     multiprocessors: int,
     *,
+    teams: int | None = None,
     tile_n: int | None = None,
     stages: int | None = None,
     band: int = 16,
     blocks: int | None = None,
 ) -> GpuMatmulTiling:
-    """Picks the widest tile that leaves room for three stages and keeps the GPU busy.
+    """Picks the largest tile that leaves room for three stages and keeps the GPU busy.
 
-    `tile_n` is narrowed where the result or the registers cannot hold a tile so wide.
+    `tile_n` is narrowed where the result or the registers cannot hold a tile so wide. `teams` names
+    a strategy, since knobs are numbers: 1 for "cooperative", and 2 for "ping_pong".
     """
     _require_extents(problem)
     if problem.dtype not in _GPU_DTYPES:
         raise Declined(
             f"the matmul's operands must be int8, FP8, bfloat16 or float16; got {problem.dtype}"
         )
-    m, n, products = problem.m, problem.n, len(problem.x2_columns)
+    products = len(problem.x2_columns)
     if products > 2:
         raise Declined(f"the kernel holds at most two products at once; got {products}")
-    tile_m = 2 * GPU_CHUNK if m >= 2 * GPU_CHUNK else GPU_CHUNK
-    tile_k = GPU_LINE_BYTES // problem.dtype.itemsize
-    row_tiles = math.prod(problem.batch) * ceil_div(m, tile_m)
-    # A result of one chunk must have tiles of one chunk. Mosaic drops its axis of chunks along with
-    # the index, so TMA would store a second chunk over the first instead of clipping it.
-    widest = GPU_CHUNK if n <= GPU_CHUNK else _GPU_SUM_COLUMNS // products
-    ragged = _has_ragged_loads(problem)
-    # FP8 needs registers for a partial sum too, and with 256 columns a long epilogue then spills.
-    widths = (128, 64) if problem.is_fp8 else (256, 128, 64)
+    tile_k, ragged = GPU_LINE_BYTES // problem.dtype.itemsize, _has_ragged_loads(problem)
+    result_bytes = sum(dtype.itemsize for dtype in problem.result_dtypes)
 
-    for width in (min(tile_n, widest),) if tile_n else widths:
-        tiles = row_tiles * ceil_div(n, width)
-        is_too_wide = width > min(round_up(n, GPU_CHUNK), widest) or 4 * tiles < 3 * multiprocessors
-        if not tile_n and width > GPU_CHUNK and is_too_wide:
-            continue
-        stage_bytes = GPU_LINE_BYTES * (tile_m + products * width)
-        slot_bytes = tile_m * GPU_CHUNK * sum(dtype.itemsize for dtype in problem.result_dtypes)
-        free_bytes = _GPU_SHARED_BYTES - slot_bytes - ragged * _GPU_RAGGED_BYTES
-        free_bytes -= sum(_gpu_operand_bytes(x, tile_m, width) for x in problem.epilogue_operands)
-        stage_count = stages or min(free_bytes // stage_bytes, 4 if products * width == 256 else 6)
-        fewest_stages = 2 if stages or width == GPU_CHUNK else 3
-        if stage_count >= fewest_stages and stage_count * stage_bytes <= free_bytes:
+    for strategy in _gpu_strategies(problem, multiprocessors, teams):
+        for rows, columns in _gpu_tiles(problem, multiprocessors, strategy, tile_n):
+            consumers = GpuConsumers.of(strategy, rows)
+            stage_bytes = GPU_LINE_BYTES * (rows + products * columns)
+            slot_bytes = consumers.warpgroups * GPU_CHUNK**2 * result_bytes
+            free_bytes = _GPU_SHARED_BYTES - slot_bytes - ragged * _GPU_RAGGED_BYTES
+            for operand in problem.epilogue_operands:
+                free_bytes -= _gpu_operand_bytes(operand, consumers.teams * rows, columns)
+            stage_count = stages or min(free_bytes // stage_bytes, 6)
+            fewest_stages = 2 if stages or columns == GPU_CHUNK else 3
+            if stage_count < fewest_stages or stage_count * stage_bytes > free_bytes:
+                continue
+            tiles = _tile_count(problem, rows, columns)
             require_elements(tiles * ceil_div(problem.k, tile_k), "pipeline steps")
             copies, slower = _gpu_drawbacks(problem)
             return GpuMatmulTiling(
-                tile=(tile_m, width, tile_k),
+                strategy=strategy,
+                tile=(rows, columns, tile_k),
                 stages=stage_count,
                 store_slots=2 if stage_count * stage_bytes + slot_bytes <= free_bytes else 1,
-                band=min(band, ceil_div(m, tile_m)),
+                band=min(band, ceil_div(problem.m, rows)),
                 blocks=min(tiles, blocks or multiprocessors),
                 ragged=ragged,
                 copies=copies,
                 slower=slower,
             )
     raise Declined(_does_not_fit(problem, "shared memory"))
+
+
+def _tile_count(problem: MatmulProblem, rows: int, columns: int) -> int:
+    return math.prod(problem.batch) * ceil_div(problem.m, rows) * ceil_div(problem.n, columns)
+
+
+def _gpu_strategies(
+    problem: MatmulProblem, multiprocessors: int, teams: int | None
+) -> list[GpuStrategy]:
+    """The strategies to try, the better one first.
+
+    Ping-pong needs a tile for each consumer. Along a long K the epilogue matters little, and a
+    shared tile reads a quarter less from L2. For FP8, sharing also lets one consumer multiply while
+    the other promotes its sums.
+    """
+    if teams:
+        return ["cooperative" if teams == 1 else "ping_pong"]
+    largest, *_ = _gpu_tiles(problem, multiprocessors, "ping_pong", None)
+    steps = ceil_div(problem.k * problem.dtype.itemsize, GPU_LINE_BYTES)
+    is_short = steps <= (_GPU_PING_PONG_FP8_STEPS if problem.is_fp8 else _GPU_PING_PONG_STEPS)
+    if is_short and _tile_count(problem, *largest) >= 2 * multiprocessors:
+        return ["ping_pong", "cooperative"]
+    return ["cooperative"]
+
+
+def _gpu_tiles(
+    problem: MatmulProblem, multiprocessors: int, strategy: GpuStrategy, tile_n: int | None
+) -> list[tuple[int, int]]:
+    """The rows and columns of the tiles to try, the best one first."""
+    sums = _GPU_SUMS // len(problem.x2_columns)
+    heights = (128, 64) if problem.m >= 128 else (64,)
+    # A result of one chunk must have tiles of one chunk. Mosaic drops its axis of chunks along with
+    # the index, so TMA would store a second chunk over the first instead of clipping it.
+    widest = GPU_CHUNK if problem.n <= GPU_CHUNK else sums // GPU_CHUNK
+    # FP8 needs registers for a partial sum too, and a long epilogue then spills beside more totals.
+    usual_sums = 64 * 128 if problem.is_fp8 else sums
+
+    def is_worthwhile(width: int) -> bool:
+        if width > min(round_up(problem.n, GPU_CHUNK), widest, usual_sums // GPU_CHUNK):
+            return False
+        if strategy == "ping_pong":
+            return width <= 128  # A square tile reads the least for its size.
+        return 4 * _tile_count(problem, heights[0], width) >= 3 * multiprocessors
+
+    widths = [min(tile_n, widest)] if tile_n else [*filter(is_worthwhile, (256, 128)), GPU_CHUNK]
+    if strategy == "cooperative":
+        return [(heights[0], width) for width in widths]
+    tiles = [(rows, width) for width in widths for rows in heights]
+    return [(rows, width) for rows, width in tiles if rows == 64 or rows * width <= usual_sums]
 
 
 def _has_ragged_loads(problem: MatmulProblem) -> bool:
@@ -304,10 +389,10 @@ def _joined(reasons: list[str | None]) -> str | None:
     return "; ".join(dict.fromkeys(filter(None, reasons))) or None
 
 
-def _gpu_operand_bytes(operand: jax.ShapeDtypeStruct, tile_m: int, tile_n: int) -> int:
+def _gpu_operand_bytes(operand: jax.ShapeDtypeStruct, rows: int, columns: int) -> int:
     """The shared memory that an epilogue operand takes. A scalar is read from global memory."""
     if is_matrix(operand):
-        return int(tile_m * tile_n * operand.dtype.itemsize)
+        return int(rows * columns * operand.dtype.itemsize)
     return 0 if operand.shape[-2:] == (1, 1) else _GPU_OPERAND_BYTES
 
 

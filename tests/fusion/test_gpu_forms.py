@@ -11,7 +11,7 @@ from jax_ascend_ops.pallas.tiling import Declined
 from tests.fusion.gpu_forms import BF16, E4M3, EIGHT_BIT, GATED, INT8, ODD, SMALLEST, Form
 from tests.fusion.support import SAME_VALUE
 from tests.sampling import sample_product
-from tests.support import assert_matches, needs_gpu_kernels, thorough
+from tests.support import assert_matches, needs_gpu_kernels
 
 pytestmark = pytest.mark.usefixtures("no_races")
 
@@ -26,24 +26,33 @@ def assert_exact(form, **knobs):
 
 
 @needs_gpu_kernels
-@pytest.mark.parametrize("form", [GATED[0], thorough(EIGHT_BIT[0])], ids=str)
-def test_packed_weights_with_odd_extents(form):
-    assert_exact(form, **SMALL_TILES)
+def test_a_packed_weight_with_odd_extents():
+    assert_exact(GATED[0], **SMALL_TILES, teams=1)
 
 
 @needs_gpu_kernels
 @pytest.mark.thorough
-@sample_product(4, form=GATED[1:] + EIGHT_BIT[1:] + ODD)
-def test_layouts_dtypes_and_edges(form):
-    assert_exact(form, **SMALL_TILES)
+def test_ping_pong_with_an_odd_number_of_tiles():
+    """Three stages and two steps put each consumer's barriers out of step with the stages."""
+    form, knobs = Form(64, 192, 128), {"teams": 2, "tile_n": 64, "stages": 3, "blocks": 1}
+    assert form.tiling(**knobs).tile == (64, 64, 64)
+    assert_exact(form, **knobs)
 
 
 @needs_gpu_kernels
 @pytest.mark.thorough
-def test_fp8_in_two_partial_sums():
-    form = Form(64, 256, 256, E4M3)
-    assert form.tiling(tile_n=256).tile == (64, 256, 128)
-    assert_exact(form, tile_n=256)
+@sample_product(2, form=GATED[1:] + EIGHT_BIT + ODD, teams=[1, 2])
+def test_layouts_dtypes_and_edges(form, teams):
+    assert_exact(form, **SMALL_TILES, teams=teams)
+
+
+@needs_gpu_kernels
+@pytest.mark.thorough
+@sample_product(1, tile=[(64, 256, 128), (128, 64, 128)])
+def test_fp8_in_two_partial_sums(tile):
+    form, knobs = Form(*tile[:2], 256, E4M3), {"teams": 2, "tile_n": tile[1]}
+    assert form.tiling(**knobs).tile == tile
+    assert_exact(form, **knobs)
 
 
 @needs_gpu_kernels
@@ -69,7 +78,7 @@ def test_the_copies_of_ragged_matrices_lower(x64):
     form = Form(67, 68, 72, matrix=np.float32, results=(np.float32, BF16))
     device = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=1, platform="cuda")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
-        traced = jax.jit(form.kernel(interpret=False)).trace(*form.specs)
+        traced = jax.jit(form.kernel(interpret=False, teams=2)).trace(*form.specs)
         assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
@@ -77,6 +86,31 @@ def test_the_copies_of_ragged_matrices_lower(x64):
 def test_a_result_of_one_chunk_has_tiles_of_one_chunk(knobs):
     """On a GPU a second chunk would overwrite the first. The interpreter does not show that."""
     assert Form(128, 64, 64).tiling(**knobs).tile[1] == 64
+
+
+@pytest.mark.parametrize(
+    ("form", "strategy", "tile"),
+    [
+        (Form(8192, 8192, 512), "ping_pong", (128, 128)),
+        (Form(8192, 8192, 512, columns=(0, 0)), "ping_pong", (64, 128)),
+        (Form(8192, 8192, 512, matrix=np.float32), "ping_pong", (64, 128)),
+        (Form(8192, 8192, 4096, INT8), "ping_pong", (128, 128)),
+        (Form(8192, 8192, 1024, E4M3), "ping_pong", (64, 128)),
+        (Form(8192, 8192, 4096), "cooperative", (128, 256)),
+        (Form(8192, 8192, 4096, E4M3), "cooperative", (128, 128)),
+        (Form(1024, 2048, 512), "cooperative", (128, 128)),
+    ],
+    ids=str,
+)
+def test_consumers_take_turns_unless_k_is_long_or_tiles_are_few(form, strategy, tile):
+    assert (form.tiling().strategy, form.tiling().tile[:2]) == (strategy, tile)
+
+
+def test_an_epilogue_that_fits_only_one_consumer_is_still_fused():
+    form = Form(64, 2**16, 64, results=(np.float32,) * 8)
+    with pytest.raises(Declined, match="must fit in shared memory"):
+        form.tiling(teams=2)
+    assert form.tiling().strategy == "cooperative"
 
 
 def test_two_products_share_the_registers():

@@ -20,7 +20,7 @@ KERNELS = [CPU_KERNEL, *ACCELERATOR_KERNELS]
 # of stages wraps around, and the last band is partial.
 SMALL_TILES = {
     "cpu": {"rows": 48, "columns": 64, "depth": 128},
-    "cuda": {"tile_n": 128, "stages": 2, "blocks": 3, "band": 2},
+    "cuda": {"teams": 2, "tile_n": 128, "stages": 2, "blocks": 2, "band": 2},
     "tpu": {"tile": (128, 128, 128)},
 }
 # The dtype other than bfloat16 that each kernel multiplies.
