@@ -35,6 +35,16 @@ def halves(x, w1, w2, packed, bias):
     return silu(x @ gate + bias) * (x @ up)
 
 
+def a_split_weight(x, w1, w2, packed, bias):
+    up, gate = jnp.split(packed, 2, -1)
+    return silu(x @ gate) * (x @ up)
+
+
+def a_weight_split_in_three(x, w1, w2, packed, bias):
+    other, gate, up = jnp.split(packed, [8, 12], -1)
+    return silu(x @ gate) * (x @ up), other
+
+
 def halves_of_a_transpose(x, w1, w2, packed, bias):
     weight = packed.reshape(16, 8)
     return silu(x @ weight[:8].T) * (x @ weight.T[:, 8:])
@@ -85,6 +95,8 @@ FORMS = {
     swiglu: [2],
     gate_written_last: [2],
     halves: [2],
+    a_split_weight: [2],
+    a_weight_split_in_three: [2],
     halves_of_a_transpose: [2],
     two_of_four_parts: [2],
     parts_with_a_gap: [2],
@@ -129,7 +141,7 @@ def check_form(name, implementation):
     assert_matches(with_gradients(fused)(*ARRAYS), with_gradients(function)(*ARRAYS), CLOSE)
 
 
-@pytest.mark.parametrize("name", ["gate_written_last", "halves_of_a_transpose"])
+@pytest.mark.parametrize("name", ["gate_written_last", "a_split_weight", "halves_of_a_transpose"])
 def test_values_and_gradients(name):
     check_form(name, None)
 
@@ -141,14 +153,16 @@ def test_values_and_gradients_of_every_form(name, implementation):
     check_form(name, implementation)
 
 
-@pytest.mark.parametrize("function", [halves, halves_of_a_transpose, halves_with_heads])
+@pytest.mark.parametrize(
+    "function", [halves, a_split_weight, halves_of_a_transpose, halves_with_heads]
+)
 def test_a_packed_weight_is_multiplied_once_and_never_sliced(function):
     def ops(function):
         text = with_gradients(function).lower(*ARRAYS).compiler_ir("hlo").as_hlo_text()
         return text.count(" dot(")
 
     fused = jao.fuse(function)
-    assert "slice" not in [name for name, _ in fused.plan(*ARRAYS).left_to_xla]
+    assert {"slice", "split"}.isdisjoint(name for name, _ in fused.plan(*ARRAYS).left_to_xla)
     assert (ops(fused), ops(function)) == (3, 6)
 
 

@@ -12,6 +12,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ascend_ops as jao
+from jax_ascend_ops.fusion.tracing.editor import Editor
+from jax_ascend_ops.fusion.tracing.program import flatten
+from jax_ascend_ops.fusion.tracing.rewrites import bring_epilogues_to_matmuls
 from tests.fusion.support import (
     BF16,
     CLOSE,
@@ -24,7 +27,6 @@ from tests.sampling import sample_product
 from tests.support import (
     GPU_KERNELS,
     assert_matches,
-    cpu_kernels,
     needs_gpu_kernels,
     on_cpu_only,
     spec,
@@ -61,6 +63,19 @@ def glu(h):
 def sliced_glu(h):
     n = h.shape[-1] // 2
     return h[..., n:] * jax.nn.sigmoid(h[..., n:]) * h[..., :n]
+
+
+def indexed_glu(h):
+    return relu(h[..., 0, :]) * h[..., 1, :]
+
+
+def unpacked_glu(h):
+    a, g = h
+    return silu(a) * g
+
+
+def rms_norm(y):
+    return y * lax.rsqrt((y * y).mean(-1, keepdims=True) + 0.25)
 
 
 def gated(v, w, u, b):
@@ -128,6 +143,35 @@ FORMS = {
         ["logistic mul mul", ""],
         1,
     ),
+    "halves before a norm": (lambda x, w, u, b: rms_norm(glu(x @ u)), ["logistic mul mul"], 0),
+    "halves on an axis of their own": (
+        lambda x, w, u, b: indexed_glu((x @ u).reshape(-1, 2, 5) + b.reshape(2, 5)) * b[:5],
+        ["add max add mul mul"],
+        0,
+    ),
+    "halves on an axis of their own under vmap": (
+        mapped(lambda v, w, u, b: indexed_glu((w @ v).reshape(2, 5))),
+        ["max mul"],
+        0,
+    ),
+    "a weight [K, 2, N]": (
+        lambda x, w, u, b: unpacked_glu(jnp.einsum("bmk,kgn->gbmn", x, u.reshape(4, 2, 5))),
+        ["logistic mul mul"],
+        0,
+    ),
+    "a weight [2, N, K]": (
+        lambda x, w, u, b: indexed_glu(jnp.einsum("bmk,gnk->bmgn", x, w.reshape(2, 5, 4))),
+        ["max mul"],
+        0,
+    ),
+    "a weight [2, K, N]": (
+        lambda x, w, u, b: unpacked_glu(
+            jnp.einsum("bmk,gkn->gbmn", x, u.reshape(2, 4, 5)) + b.reshape(2, 1, 1, 5)
+        ),
+        ["add logistic mul add mul"],
+        0,
+    ),
+    "interleaved halves": (lambda x, w, u, b: indexed_glu((x @ u).reshape(-1, 5, 2).mT), [""], 1),
     "halves that do not meet": (
         lambda x, w, u, b: [relu(half) for half in jnp.split(x @ u + b, 2, -1)],
         ["add"],
@@ -167,6 +211,50 @@ def test_a_moved_relu_keeps_its_slope_at_zero():
     assert epilogue_ops(fused.plan(x, x.T, device="cpu")) == ["max"]
     _, slope = jax.jvp(lambda x: fused(x, x.T.astype(bool) + np.float32(1)), [x], [x + 1])
     assert_matches(slope, np.zeros(4, np.float32))
+
+
+def test_the_plan_tells_the_ops_that_fuse_adds_from_the_users():
+    plan = jao.fuse(lambda x, w, b: glu(x @ w + jnp.exp(b))).plan(ARRAYS[0], *ARRAYS[2:])
+    assert [op for op, why in plan.left_to_xla if not why.startswith("added by fuse")] == ["exp"]
+    assert [op for op, why in plan.left_to_xla if "split a bias" in why].count("slice") == 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "layer", "reason"),
+    [
+        ((4, 2, 5), lambda x, w: indexed_glu(jnp.tensordot(x, w, 1)), None),
+        ((2, 4, 5), lambda x, w: unpacked_glu(x @ w), "to copy each half of a weight [2, K, N]"),
+        ((2, 4, 5), lambda x, w: silu(x @ w[0]) * (x @ w[1]), "copies a part of a gated layer's"),
+    ],
+)
+def test_the_plan_says_if_the_halves_of_a_weight_are_copied(shape, layer, reason):
+    plan = jao.fuse(layer).plan(spec((3, 4)), spec(shape))
+    assert epilogue_ops(plan) in (["max mul"], ["logistic mul mul"])
+    slices = [why for op, why in plan.left_to_xla if op == "slice"]
+    assert [reason in why for why in slices] == ([True, True] if reason else [])
+
+
+RESIDUAL_STREAMS = {
+    "vmapped": lambda x, w: x + jax.vmap(lambda v: relu(w @ v))(x),
+    "reshaped": lambda x, w: x + (x.reshape(2, 3, 4) @ w).reshape(6, 4),
+    "transposed in each layer": lambda x, w: (y := x + x @ w) + y.T.sum(),
+}
+
+
+@pytest.mark.parametrize("layer", RESIDUAL_STREAMS.values(), ids=RESIDUAL_STREAMS)
+def test_the_rewrites_do_no_more_for_each_layer_of_a_deeper_network(layer, monkeypatch):
+    def steps_visited(depth):
+        def network(x, w):
+            return functools.reduce(layer, [w] * depth, x)
+
+        program, visits = flatten(jax.make_jaxpr(network)(spec((6, 4)), spec((4, 4)))), []
+        with monkeypatch.context() as patch:
+            consumers = Editor.consumers
+            patch.setattr(Editor, "consumers", lambda *args: visits.append(1) or consumers(*args))
+            bring_epilogues_to_matmuls(program)
+        return len(visits)
+
+    assert steps_visited(48) < 2.2 * steps_visited(24)
 
 
 LARGE = [spec(shape, BF16) for shape in ((2, 128, 256), (512, 256), (256, 512), (512,))]
@@ -279,16 +367,28 @@ def random_function(seed):
             return pick([x.T, x.transpose(rng.permutation(x.ndim)), x.reshape(pick(shapes))])
 
         def operand(x):
-            same = [each for each in values if each.shape == x.shape]
+            same = [each for each in values if each.shape == x.shape] or [x]
             shape = tuple(pick([1, extent]) for extent in x.shape)
             return pick([0.5, jnp.resize(b, shape), jnp.resize(b, x.shape[-1:]), pick(same)])
 
         def gate(x):
             if x.shape[-1] % 4 or rng.random() < 0.4:
                 return silu(project(x)) * project(x)
+            if x.shape[-1] == 4 and rng.random() < 0.5:
+                return gate_of_a_packed_weight(x)
             h = jnp.concatenate([w, u]) @ x if x.shape == (4,) else project(x)
             h = pick([h, h, h.reshape(1, -1, h.shape[-1])])
-            return pick([glu, sliced_glu])(h + b[0] * jnp.arange(h.shape[-1]) if seed % 2 else h)
+            split = pick([glu, sliced_glu, lambda h: indexed_glu(h.reshape(*h.shape[:-1], 2, -1))])
+            y = split(h + b[0] * jnp.arange(h.shape[-1]) if seed % 2 else h)
+            return rms_norm(y) if rng.random() < 0.3 else y
+
+        def gate_of_a_packed_weight(x):
+            if rng.random() < 0.25:
+                return unpacked_glu([x @ half for half in jnp.split(jnp.hstack([w, u]), 2, -1)])
+            axes = pick(["gkn", "kgn", "gnk"])
+            result, split = pick([("...gn", indexed_glu), ("g...n", unpacked_glu)])
+            h = jnp.einsum(f"...k,{axes}->{result}", x, jnp.stack([w, u], axes.index("g")))
+            return split(pick([h, combine(h)]))
 
         def combine(x):
             return pick(binary)(x, operand(x))
@@ -351,12 +451,19 @@ def test_an_equinox_module():
     assert_matches(train(jao.fuse(call)), train(call), CLOSE)
 
 
-@cpu_kernels
-def test_a_kernel_that_must_fuse_is_not_given_an_op_that_it_lacks_from_behind_a_view():
-    a, b, c = eighths((8, 8), (8, 8), (8, 8))
-    options = {"template": "UBFuse", "implementation": "pallas_cpu"}
-    fused = jao.fuse(lambda a, b, c: (c + 2) ** (a @ b).T, **options)
-    assert_matches(fused(a, b, c), np.float32((c + 2) ** (np.float64(a) @ b).T), CLOSE)
+def test_a_kernel_that_must_fuse_is_not_given_a_dtype_that_it_lacks_from_behind_a_view():
+    def plan(dtype):
+        options = {"template": "UBFuse", "implementation": "pallas_tpu"}
+        fused = jao.fuse(lambda a, b: (a @ b).T.astype(dtype), **options)
+        return fused.plan(*[spec((128, 128))] * 2, device="v5e")
+
+    assert [epilogue_ops(plan(dtype)) for dtype in (BF16, jnp.float16)] == [["Cast"], [""]]
+
+
+def test_a_stacked_weight_that_a_named_kernel_cannot_multiply_is_left_to_xla():
+    fused = jao.fuse(lambda x, w: unpacked_glu(x @ w), implementation="pallas_tpu")
+    plan = fused.plan(spec((3, 4), jnp.float16), spec((2, 4, 5), jnp.float16), device="v5e")
+    assert not plan.regions
 
 
 @pytest.mark.parametrize("batch", [(), (5,)])

@@ -13,7 +13,10 @@ class Editor:
     """A program whose values can be replaced. Steps that lose their last use are removed."""
 
     def __init__(self, program: Program) -> None:
-        self._inputs, self._outputs = program.inputs, list(program.outputs)
+        self._inputs = program.inputs
+        self._output_numbers: dict[Value, list[int]] = {}
+        for number, value in enumerate(program.outputs):
+            self._output_numbers.setdefault(value, []).append(number)
         # A new step extends the position of its origin, so it sorts directly after that.
         self._positions: dict[Step, tuple[int, ...]] = {}
         self._consumers: dict[Value, dict[Step, None]] = collections.defaultdict(dict)
@@ -33,8 +36,12 @@ class Editor:
     def consumers(self, value: Value) -> list[Step]:
         return list(self._consumers[value])
 
+    def is_shared(self, value: Value, kind: Callable[[Step], bool]) -> bool:
+        """Whether at least two steps of a kind read the value. It looks no further than that."""
+        return len(list(itertools.islice(filter(kind, self._consumers[value]), 2))) == 2
+
     def is_result(self, value: Value) -> bool:
-        return value in self._outputs
+        return value in self._output_numbers
 
     def escapes(self, value: Value, steps: Container[Step]) -> bool:
         """Whether anything but these steps needs the value."""
@@ -45,11 +52,18 @@ class Editor:
         step.callers = origin.callers
         self._register(step, self._positions[origin])
 
-    def emit(self, origin: Step, function: Callable[..., jax.Array], *inputs: Value) -> Value:
+    def emit(
+        self,
+        origin: Step,
+        function: Callable[..., jax.Array],
+        *inputs: Value,
+        purpose: str | None = None,
+    ) -> Value:
         """Inserts the steps of `function(*inputs)`, with the source location of `origin`."""
         traced = flatten(trace(function, [value.aval for value in inputs]), inputs)
         for step in traced.steps:
             step.equation = step.equation.replace(source_info=origin.equation.source_info)
+            step.purpose = purpose
             self.insert(origin, step)
         return traced.outputs[0]
 
@@ -58,7 +72,8 @@ class Editor:
         for step in self._consumers.pop(old, {}):
             step.inputs = [new if value is old else value for value in step.inputs]
             self._consumers[new][step] = None
-        self._outputs = [new if value is old else value for value in self._outputs]
+        if numbers := self._output_numbers.pop(old, None):
+            self._output_numbers.setdefault(new, []).extend(numbers)
 
     def rewire(self, step: Step, old: Value, new: Value, **params: object) -> None:
         """Makes one step read `new` for `old`, with parameters that keep its result the same."""
@@ -81,7 +96,9 @@ class Editor:
                     pending += [value.producer] if value.producer else []
 
     def finish(self) -> Program:
-        return Program(self._inputs, self.in_order(self._positions), self._outputs)
+        outputs = {n: value for value, numbers in self._output_numbers.items() for n in numbers}
+        steps = self.in_order(self._positions)
+        return Program(self._inputs, steps, [outputs[n] for n in range(len(outputs))])
 
     def _register(self, step: Step, after: tuple[int, ...]) -> None:
         self._positions[step] = (*after, next(self._counter))

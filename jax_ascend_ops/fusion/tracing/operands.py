@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from jax import lax
 from jax.extend.core import primitives
 
 from jax_ascend_ops.core.inputs import is_static
@@ -13,6 +14,13 @@ from jax_ascend_ops.fusion.tracing import rules
 from jax_ascend_ops.fusion.tracing.program import Step, Value
 
 _Axes: TypeAlias = tuple[str, ...]
+_CUTS = (primitives.slice_p, lax.split_p, lax.unstack_p)
+_REARRANGEMENTS = (
+    primitives.convert_element_type_p,
+    primitives.reshape_p,
+    primitives.squeeze_p,
+    primitives.transpose_p,
+)
 
 
 class Operand(NamedTuple):
@@ -100,17 +108,35 @@ def _before_transpose(operand: Operand, supported_orders: Sequence[_Axes]) -> Op
 
 
 def _before_slice(operand: Operand, axis: str) -> Operand:
-    """Looks through a slice that takes a contiguous range of this axis, and all of the others."""
+    """Looks through a slice or split that takes a range of this axis, and all of the others."""
     step = operand.array.producer
-    if step is None or step.primitive is not primitives.slice_p:
+    if step is None or (corner := _corner_of(step, operand.array)) is None:
         return operand
-    (source,), corner = step.inputs, tuple(step.params["start_indices"])
+    (source,) = step.inputs
     part, whole = operand.array.aval.shape, source.aval.shape
-    if not is_static(*whole, *part, *corner) or set(step.params["strides"] or ()) - {1}:
+    if not is_static(*whole, *part, *corner):
         return operand
     if [name for name, a, b in zip(operand.axes, part, whole, strict=True) if a != b] != [axis]:
         return operand
     return Operand(source, operand.axes, (step, *operand.steps), corner)
+
+
+def _corner_of(step: Step, part: Value) -> tuple[int, ...] | None:
+    """Where a result of a `split`, or of a `slice` with no strides, starts in the operand."""
+    if step.primitive is primitives.slice_p and set(step.params["strides"] or ()) <= {1}:
+        return tuple(step.params["start_indices"])
+    if step.primitive is not lax.split_p:
+        return None
+    axis = step.params["axis"]
+    start = sum(earlier.aval.shape[axis] for earlier in step.outputs[: step.outputs.index(part)])
+    return tuple(start if i == axis else 0 for i in range(part.aval.ndim))
+
+
+def cut_that_makes(array: Value) -> Step | None:
+    """The step that cuts an array out of a larger one, if only views and casts lie between."""
+    while (step := array.producer) and step.primitive in _REARRANGEMENTS:
+        array = step.inputs[0]
+    return step if step and step.primitive in _CUTS else None
 
 
 def _are_adjacent(first: Operand, second: Operand, *, extent: int) -> bool:
@@ -135,16 +161,20 @@ def _as_one_matmul(
         return None
     steps = list(x1.steps)
     for step in (*x2s[0].steps, dots[0]):
-        if step.primitive is primitives.slice_p:
-            slicing = step
+        if step.primitive in _CUTS:
+            cut = step
         else:
             # These steps are only ever evaluated, so their results need no types.
             inputs, weight = [*step.inputs[:-1], weight], Value(None)
             steps.append(dataclasses.replace(step, inputs=inputs, outputs=[weight]))
-    for dot, x2 in zip(dots, x2s, strict=True):
-        starts, limits = [0] * product.ndim, list(product.shape)
-        starts[result_axis] = sum(x2.corner or ())
-        limits[result_axis] += starts[result_axis]
-        params = {"start_indices": tuple(starts), "limit_indices": tuple(limits), "strides": None}
-        steps.append(Step(slicing.equation.replace(params=params), [weight], dot.outputs))
+    starts = [sum(x2.corner or ()) for x2 in x2s]
+    if cut.primitive is lax.split_p:
+        params: dict[str, object] = {"sizes": (extent, extent), "axis": result_axis}
+        halves = [dot.outputs[0] for dot in (dots[::-1] if starts[0] else dots)]
+        return [*steps, Step(cut.equation.replace(params=params), [weight], halves)]
+    for dot, start in zip(dots, starts, strict=True):
+        corner, limits = [0] * product.ndim, list(product.shape)
+        corner[result_axis], limits[result_axis] = start, start + extent
+        params = {"start_indices": tuple(corner), "limit_indices": tuple(limits), "strides": None}
+        steps.append(Step(cut.equation.replace(params=params), [weight], dot.outputs))
     return steps

@@ -5,15 +5,19 @@ The scheduler then joins the two into one region, which reads the halves of the 
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import jax
 from jax import lax
 
-from jax_ascend_ops.fusion.tracing import relayout, rules
+from jax_ascend_ops.fusion.tracing import halves, relayout, rules, traffic
 from jax_ascend_ops.fusion.tracing.editor import Editor
 from jax_ascend_ops.fusion.tracing.program import Step, Value
 from jax_ascend_ops.fusion.tracing.region import EpilogueStep
-from jax_ascend_ops.fusion.tracing.views import Reshape, Transpose, before_broadcast, view_of
+from jax_ascend_ops.fusion.tracing.views import Transpose, before_broadcast, view_of
+
+_UNSTACKS = "added by fuse, to copy each half of a weight [2, K, N]; [K, 2, N] is read in place"
+_SPLITS_OPERAND = "added by fuse, to split a bias or scale as its packed weight is split"
 
 
 @dataclasses.dataclass
@@ -22,122 +26,142 @@ class PackedProjection:
 
     Attributes:
         steps: The elementwise steps between the matmul and the split, in order.
-        splits: The `split`, or the `slice`s.
-        halves: The values that hold the first half, and those that hold the second.
-        axis: The product's axis that is split.
-        reshape: A reshape of the rows just before the split, or None.
     """
 
     dot: Step
     steps: list[Step]
-    splits: list[Step]
-    halves: tuple[list[Value], list[Value]]
-    axis: int
-    reshape: Reshape | None
+    split: halves.Split
 
     @property
     def splits_columns(self) -> bool:
-        """Whether the split axis is the only one that the product takes from x2."""
-        (_, contracted), (_, batch) = self.dot.params["dimension_numbers"]
-        columns = self.dot.inputs[1].aval.ndim - len(contracted) - len(batch)
-        return columns == 1 and self.axis == self.dot.outputs[0].aval.ndim - 1
+        """Whether x2 is the weight, and the views before the split would copy neither half."""
+        return self._splits_first_free_axis(1) and self.split.keeps_order()
+
+    @property
+    def splits_columns_once_swapped(self) -> bool:
+        """Whether x1 is the weight, and the views before the split amount to a swap."""
+        swap = relayout.swap_of(self.dot)
+        is_viewed = bool(self.split.views)
+        return is_viewed and self._splits_first_free_axis(0) and self.split.keeps_order(swap)
+
+    def _splits_first_free_axis(self, operand: int) -> bool:
+        (_, (batch, _)), axis = self.dot.params["dimension_numbers"], self.split.axis
+        rows = len(_free_axes(self.dot, 0))
+        is_first = axis == len(batch) + operand * rows and bool(_free_axes(self.dot, operand))
+        return is_first and (relayout.is_matmul(self.dot) or _is_stacked(self.dot, operand))
 
 
-def find(editor: Editor, dot: Step) -> PackedProjection | None:
-    """The packed projection that starts with this matmul, if nothing else uses its product."""
-    values = relayout.elementwise_closure(editor, dot.outputs[0])
-    inside = {value.producer for value in values[1:] if value.producer}
-    steps, escaping = editor.in_order(inside), [x for x in values if editor.escapes(x, inside)]
+def _free_axes(dot: Step, operand: int) -> list[int]:
+    contracted, batch = (axes[operand] for axes in dot.params["dimension_numbers"])
+    return sorted(set(range(dot.inputs[operand].aval.ndim)).difference(contracted, batch))
+
+
+def has_stacked_weight(step: Step) -> bool:
+    """Whether a step multiplies by a weight [2, K, N], which no kernel reads as a whole."""
+    return step.primitive is lax.dot_general_p and (_is_stacked(step, 0) or _is_stacked(step, 1))
+
+
+def _is_stacked(dot: Step, operand: int) -> bool:
+    free, contracted = _free_axes(dot, operand), dot.params["dimension_numbers"][0][operand]
+    if len(free) < 2 or not contracted or not free[0] < max(contracted) < free[1]:
+        return False
+    dimensions = relayout.dimensions_after(dot, operand, _with_free_axes_last(dot, operand))
+    equation = dot.equation.replace(params={**dot.params, "dimension_numbers": dimensions})
+    return (
+        dimensions is not None
+        and relayout.is_matmul(dataclasses.replace(dot, equation=equation))
+        and dot.inputs[operand].aval.shape[free[0]] == 2
+    )
+
+
+def _with_free_axes_last(dot: Step, operand: int) -> Transpose:
+    free = _free_axes(dot, operand)
+    others = [axis for axis in range(dot.inputs[operand].aval.ndim) if axis not in free]
+    return Transpose((*others, *free))
+
+
+def find(editor: Editor, dot: Step, epilogue: Sequence[Value]) -> PackedProjection | None:
+    """The packed projection that starts with this matmul, if nothing else uses its product.
+
+    Args:
+        epilogue: The product, and then what elementwise steps compute from it.
+    """
+    inside = {value.producer for value in epilogue[1:] if value.producer}
+    steps, escaping = editor.in_order(inside), [x for x in epilogue if editor.escapes(x, inside)]
     # A custom derivative may mix the two halves, so it cannot be applied to each.
-    if len(escaping) != 1 or editor.is_result(escaping[0]) or any(x.is_wrapper for x in steps):
+    if len(escaping) != 1 or any(step.is_wrapper for step in steps):
         return None
-    operands = {x for step in steps for x in step.inputs}.difference(values)
-    splits, shape = editor.consumers(escaping[0]), escaping[0].aval.shape
-    if any(x.aval.ndim > 1 and before_broadcast(x)[1] == shape for x in operands):
+    operands = {x for step in steps for x in step.inputs}.difference(epilogue)
+    if any(x.aval.ndim > 1 and before_broadcast(x)[1] == escaping[0].aval.shape for x in operands):
         return None  # Its halves would be copies, as large as those of the product.
-    view, reshape = view_of(splits[0]), None
-    if len(splits) == 1 and isinstance(view, Reshape) and view.after[-1] == shape[-1]:
-        if editor.is_result(splits[0].outputs[0]):
-            return None
-        reshape, shape, splits = view, view.after, editor.consumers(splits[0].outputs[0])
-    pieces: dict[object, list[Value]] = {}
-    for step in splits:
-        if not (bounds := relayout.slice_bounds(step)):
-            return None
-        for value, (start, limit) in zip(step.outputs, bounds, strict=True):
-            pieces.setdefault((tuple(start), tuple(limit)), []).append(value)
-    for axis, extent in enumerate(shape):
-        origin = (0,) * len(shape)
-        first = origin, (*shape[:axis], extent // 2, *shape[axis + 1 :])
-        second = (*origin[:axis], extent // 2, *origin[axis + 1 :]), shape
-        if extent % 2 == 0 and pieces.keys() == {first, second}:
-            halves = pieces[first], pieces[second]
-            if reshape and axis != len(shape) - 1:
-                return None
-            product_axis = len(reshape.before) - 1 if reshape else axis
-            found = PackedProjection(dot, steps, splits, halves, product_axis, reshape)
-            return found if _halves_meet(editor, found) else None
-    return None
+    if (split := halves.split_of(editor, escaping[0])) is None:
+        return None
+    found = PackedProjection(dot, steps, split)
+    return found if _halves_meet(editor, found) else None
 
 
 def _halves_meet(editor: Editor, packed: PackedProjection) -> bool:
     """Whether one epilogue can combine the halves. If not, the weight's halves would be copied."""
-    first, second = map(set, packed.halves)
-    back = _reshape_of_half(packed).inverse
+    first, second = map(set, packed.split.halves)
+    products, back = [*first, *second], packed.split.reshape.inverse
+    if packed.splits_columns_once_swapped:
+        swapped = relayout.swap_of(packed.dot).shape_of(back.after)
+        back = dataclasses.replace(back, after=swapped)
 
     def can_join(operand: Value) -> bool:
         is_late = relayout.waits_for(editor, operand, packed.dot)
         return not is_late and relayout.is_free_operand(operand, back)
 
-    after = relayout.followers(editor, [*first, *second], can_join)
+    # The scheduler makes the same two decisions, once the weight has been split for good.
+    uses = traffic.Uses(editor.consumers, editor.is_result, relayout.is_matmul)
+    after = relayout.followers(editor, products, can_join)
+    wasteful = uses.wasteful_steps(products, after)
+    size = 2 * len(packed.steps) + sum(len(EpilogueStep.of(step).inlined) for step in after)
+    after = [step for step in after if step not in wasteful]
     for step in after:
         for derived in (first, second):
             derived.update(() if derived.isdisjoint(step.inputs) else step.outputs)
-    size = 2 * len(packed.steps) + sum(len(EpilogueStep.of(step).inlined) for step in after)
-    # The scheduler leaves an epilogue to XLA if it would store more than a product, to no purpose.
     stored = [value for value in first | second if editor.escapes(value, after)]
-    stored_bytes = sum(value.aval.dtype.itemsize for value in stored)
-    is_worthwhile = stored_bytes <= packed.dot.outputs[0].aval.dtype.itemsize or any(
-        editor.is_result(value) or any(map(relayout.is_matmul, editor.consumers(value)))
-        for value in first & second
-    )
+    stores_less = traffic.bytes_per_element(stored) <= traffic.bytes_per_element(packed.dot.outputs)
+    is_worthwhile = stores_less or uses.need_buffers(first & second, after)
     return bool(first & second) and size <= rules.MAX_EPILOGUE_STEPS and is_worthwhile
-
-
-def _reshape_of_half(packed: PackedProjection) -> Reshape:
-    """From the shape of half the product to that of `halves`. They differ only after a reshape."""
-    after = packed.halves[0][0].aval.shape
-    return Reshape((*packed.reshape.before[:-1], after[-1]) if packed.reshape else after, after)
 
 
 def unpack(editor: Editor, packed: PackedProjection) -> list[Step]:
     """Replaces a projection that `splits_columns`, and returns the two matmuls."""
-    dot = packed.dot
-    (x1, weight), dimensions = dot.inputs, dot.params["dimension_numbers"]
-    view = view_of(weight.producer)
-    if isinstance(view, Transpose) and (folded := relayout.dimensions_after(dot, 1, view.inverse)):
-        assert weight.producer is not None
-        weight, dimensions = weight.producer.inputs[0], folded
-    (column_axis,) = set(range(weight.aval.ndim)).difference(dimensions[0][1], dimensions[1][1])
+    dot, split = packed.dot, packed.split
     dots: list[Step] = []
-    for index, half in enumerate(packed.halves):
-        x2 = editor.emit(dot, functools.partial(_half, index, column_axis), weight)
-        result = relayout.emit_like(editor, dot, [x1, x2], dimension_numbers=dimensions)
+    for index, half in enumerate(split.halves):
+        result = _emit_half_product(editor, dot, index)
         dots += filter(None, [result.producer])
-        new, take_half = {dot.outputs[0]: result}, functools.partial(_half, index, packed.axis)
+        new, take_half = {dot.outputs[0]: result}, functools.partial(_half, index, split.axis)
         for step in packed.steps:
             operands = [
-                new.get(x) or relayout.emit_operand(editor, step, x, take_half) for x in step.inputs
+                new.get(x) or relayout.emit_operand(editor, step, x, take_half, _SPLITS_OPERAND)
+                for x in step.inputs
             ]
             result = new[step.outputs[0]] = relayout.emit_like(editor, step, operands)
-        if packed.reshape:
-            origin = packed.splits[0].inputs[0].producer
-            assert origin is not None
-            result = editor.emit(origin, _reshape_of_half(packed), result)
+        result = editor.emit(split.first_step, split.reshape, result)
         for value in half:
             editor.replace(value, result)
-    editor.remove_unused(packed.splits)
+    editor.remove_unused([x.producer for half in split.halves for x in half if x.producer])
     return dots
+
+
+def _emit_half_product(editor: Editor, dot: Step, index: int) -> Value:
+    (x1, weight), dimensions = dot.inputs, dot.params["dimension_numbers"]
+    axis, view = _free_axes(dot, 1)[0], view_of(weight.producer)
+    if _is_stacked(dot, 1):
+        # A half [1, K, N] is [K, 1, N] as well, which a kernel can read.
+        order = _with_free_axes_last(dot, 1)
+        x2 = editor.emit(dot, lambda x: order(_half(index, axis, x)), weight, purpose=_UNSTACKS)
+        dimensions = relayout.dimensions_after(dot, 1, order)
+        return relayout.emit_like(editor, dot, [x1, x2], dimension_numbers=dimensions)
+    if isinstance(view, Transpose) and (folded := relayout.dimensions_after(dot, 1, view.inverse)):
+        assert weight.producer is not None
+        weight, dimensions, axis = weight.producer.inputs[0], folded, view.permutation[axis]
+    x2 = editor.emit(dot, functools.partial(_half, index, axis), weight)
+    return relayout.emit_like(editor, dot, [x1, x2], dimension_numbers=dimensions)
 
 
 def _half(index: int, axis: int, x: jax.Array) -> jax.Array:

@@ -51,12 +51,14 @@ class Step:
 
     Attributes:
         callers: The calls that it was inlined from, innermost first.
+        purpose: If it stands for none of the user's ops, what a plan says of it.
     """
 
     equation: JaxprEqn
     inputs: list[Value]
     outputs: list[Value]
     callers: tuple[JaxprEqn, ...] = dataclasses.field(default=(), kw_only=True)
+    purpose: str | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def primitive(self) -> Primitive:

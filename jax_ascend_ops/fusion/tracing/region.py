@@ -58,6 +58,7 @@ class Region:
         inputs: The values that it reads, in the order of the graph's Data nodes.
         outputs: The values that it writes, in the order of the graph's Output nodes.
         products: The result of each matmul.
+        weights: The array from which each matmul loads its x2.
         product_steps: Plain steps that compute `products` from `inputs`.
         epilogue_steps: The user's own steps that compute `outputs` from `products` and `inputs`.
         graph: What the operator runs.
@@ -82,6 +83,7 @@ class Region:
         self._template = template
         self.products, self.outputs = [dot.outputs[0] for dot in dots], outputs
         self.inputs = list(self._builder.data_nodes)
+        self.weights = [x2.array for x2 in operands.x2s]
         self.product_steps = operands.product_steps
         self.epilogue_steps = [*self._builder.folded_steps, *(each.step for each in epilogue)]
         self.graph = PartitionedGraph.of(self._builder.build(outputs), template)

@@ -1,7 +1,9 @@
 """Rebuilds matmuls and elementwise steps so that they compute a view of their old results."""
 
+import collections
 import dataclasses
 import functools
+import heapq
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 
@@ -28,7 +30,7 @@ from jax_ascend_ops.fusion.tracing.views import (
     view_of,
 )
 
-# Each matmul of a residual network asks about all the steps of the stream.
+# Each rewrite asks again, and the answer for a wrapper needs a walk through its body.
 _IS_ELEMENTWISE: weakref.WeakKeyDictionary[Step, bool] = weakref.WeakKeyDictionary()
 
 
@@ -93,23 +95,46 @@ def elementwise_closure(editor: Editor, value: Value, known: Container[Step] = (
 def followers(
     editor: Editor, values: Sequence[Value], accepts: Callable[[Value], bool]
 ) -> list[Step]:
-    """The elementwise steps that follow the values, in order, if their other operands will do."""
-    reached = {x for value in values for x in elementwise_closure(editor, value)[1:]}
+    """The elementwise steps that follow the values, in order, if their other operands will do.
+
+    It looks no further than a step that it refuses, so a residual stream is not walked to its end.
+    """
     steps, known = [], set(values)
-    for step in editor.in_order(value.producer for value in reached if value.producer):
-        others = [value for value in step.inputs if value not in known]
-        if len(others) < len(step.inputs) and all(map(accepts, others)):
+    seen: set[Step] = set()
+    pending: list[tuple[tuple[int, ...], Step]] = []
+
+    def look_after(value: Value) -> None:
+        for step in set(elementwise_consumers(editor, value)) - seen:
+            seen.add(step)
+            heapq.heappush(pending, (editor.position(step), step))
+
+    for value in values:
+        look_after(value)
+    while pending:
+        _, step = heapq.heappop(pending)
+        if all(value in known or accepts(value) for value in step.inputs):
             steps.append(step)
             known.update(step.outputs)
+            look_after(step.outputs[0])
     return steps
 
 
-def waits_for(editor: Editor, value: Value, dot: Step) -> bool:
-    """Whether a value depends on this matmul or a later one, and so cannot be in its epilogue."""
-    pending, seen = [value], set()
+def epilogue_of(editor: Editor, dot: Step) -> list[Value]:
+    """The product, and what elementwise steps compute from it without a later matmul."""
+    steps = followers(editor, dot.outputs, lambda value: not waits_for(editor, value, dot))
+    return [*dot.outputs, *(step.outputs[0] for step in steps)]
+
+
+def waits_for(editor: Editor, value: Value, dot: Step | None = None) -> bool:
+    """Whether a value depends on this matmul or a later one, and so cannot be in its epilogue.
+
+    With no `dot`, any matmul counts. The nearest steps are searched first.
+    """
+    pending, seen = collections.deque([value]), set()
+    earliest = editor.position(dot) if dot else ()
     while pending:
-        step = pending.pop().producer
-        if step is None or step in seen or editor.position(step) < editor.position(dot):
+        step = pending.popleft().producer
+        if step is None or step in seen or editor.position(step) < earliest:
             continue
         if step.primitive is primitives.dot_general_p:
             return True
@@ -147,16 +172,22 @@ def emit_like(editor: Editor, origin: Step, inputs: Sequence[Value], **params: o
 
 
 def emit_operand(
-    editor: Editor, origin: Step, value: Value, function: Callable[[jax.Array], jax.Array]
+    editor: Editor,
+    origin: Step,
+    value: Value,
+    function: Callable[[jax.Array], jax.Array],
+    purpose: str | None = None,
 ) -> Value:
     """Inserts a view or slice of an elementwise step's operand, taken before any broadcast."""
     if not value.aval.ndim:
         return value
     source, stored_shape = before_broadcast(value)
     shape = jax.eval_shape(function, jax.ShapeDtypeStruct(value.aval.shape, value.aval.dtype)).shape
-    return editor.emit(
-        origin, lambda x: jnp.broadcast_to(function(lax.reshape(x, stored_shape)), shape), source
-    )
+
+    def operand(x: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(function(lax.reshape(x, stored_shape)), shape)
+
+    return editor.emit(origin, operand, source, purpose=purpose)
 
 
 def undone_by(value: Value, view: View) -> Value | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from jax.extend.core import primitives
 
-from jax_ascend_ops.fusion.tracing import packed, relayout
+from jax_ascend_ops.fusion.tracing import packed, relayout, rules
 from jax_ascend_ops.fusion.tracing.editor import Editor
 from jax_ascend_ops.fusion.tracing.program import Program, Step, Value
 from jax_ascend_ops.fusion.tracing.views import (
@@ -26,28 +26,37 @@ _REWRITES_PER_STEP = 4
 def bring_epilogues_to_matmuls(program: Program) -> Program:
     """An equivalent program, with the same derivatives. The steps of `program` are reused."""
     editor = Editor(program)
-    pending = [step for step in reversed(program.steps) if relayout.is_matmul(step)]
+    unswappable: set[Step] = set()
+    pending = [
+        step
+        for step in reversed(program.steps)
+        if relayout.is_matmul(step) or packed.has_stacked_weight(step)
+    ]
     # Every rewrite leaves an equivalent program, so a limit on their number costs at most speed.
     for _ in range(_REWRITES_PER_STEP * len(program.steps)):
         if not pending:
             break
         if (dot := pending.pop()) in editor:
-            pending += editor.in_order(_rewrite(editor, dot))[::-1]
+            pending += editor.in_order(_rewrite(editor, dot, unswappable))[::-1]
     return editor.finish()
 
 
-def _rewrite(editor: Editor, dot: Step) -> list[Step]:
+def _rewrite(editor: Editor, dot: Step, unswappable: set[Step]) -> list[Step]:
     """Makes one rewrite if there is any, and returns the matmuls that may now allow another."""
-    epilogue = relayout.elementwise_closure(editor, dot.outputs[0])
+    epilogue = relayout.epilogue_of(editor, dot)
     views = _views_of(editor, epilogue)
     if any(_merge_transposes(editor, step) for step in views):
         return [dot]
-    projection = packed.find(editor, dot)
+    projection = packed.find(editor, dot, epilogue)
     if projection and projection.splits_columns:
         return packed.unpack(editor, projection)
-    if projection and projection.reshape:
-        projection = None  # A swap cannot be carried across the reshape to the halves.
-    if swapped := _swap_operands(editor, dot, epilogue, projection):
+    if projection and projection.splits_columns_once_swapped:
+        product, *_ = relayout.relayout(editor, [dot, *projection.steps], relayout.swap_of(dot))
+        return list(filter(None, [product.producer]))
+    if projection and not projection.split.is_direct:
+        projection = None  # A swap cannot be carried across other views to the halves.
+    may_swap = relayout.is_matmul(dot) and dot not in unswappable
+    if may_swap and (swapped := _swap_operands(editor, dot, epilogue, projection, unswappable)):
         return swapped
     return [dot] if any(_delay_view(editor, dot, epilogue, x) for x in reversed(views)) else []
 
@@ -75,43 +84,55 @@ def _merge_transposes(editor: Editor, step: Step) -> bool:
 
 
 def _swap_operands(
-    editor: Editor, dot: Step, epilogue: list[Value], projection: packed.PackedProjection | None
+    editor: Editor,
+    dot: Step,
+    epilogue: list[Value],
+    projection: packed.PackedProjection | None,
+    unswappable: set[Step],
 ) -> list[Step]:
     """Transposes a product and its epilogue if that helps, and returns the new matmuls.
 
     It helps if it removes a transpose next to an elementwise step, or if it makes the input that
     the two halves of a gated layer share their x1.
+
+    Args:
+        unswappable: Receives the matmuls of a long residual stream that a swap would copy, so that
+            the stream is not walked again for each of them.
     """
     swap, shape = relayout.swap_of(dot), dot.outputs[0].aval.shape
     if swap.is_free(shape) and swap.shape_of(shape) == shape:
         return []  # The product is 1 x 1, so a swap would leave everything as it is.
-    values = list(epilogue)
-    if projection:
-        for value in (*projection.halves[0], *projection.halves[1]):
-            values += relayout.elementwise_closure(editor, value)
     # Finding the joined matmuls walks a whole residual stream, so it needs a cause close by.
-    is_transposed = any(view_of(use) == swap for x in values for use in editor.consumers(x))
-    shares_x2 = sum(map(relayout.is_matmul, editor.consumers(dot.inputs[1]))) > 1
-    if not (is_transposed or shares_x2 or projection):
+    is_transposed = any(view_of(use) == swap for x in epilogue for use in editor.consumers(x))
+    x1, x2 = dot.inputs
+    may_be_gated = editor.is_shared(x2, relayout.is_matmul) and not relayout.waits_for(editor, x1)
+    if not (is_transposed or may_be_gated or projection):
         return []
+    values = relayout.elementwise_closure(editor, dot.outputs[0])
+    if projection:
+        for value in (*projection.split.halves[0], *projection.split.halves[1]):
+            values += relayout.elementwise_closure(editor, value)
     steps = _with_other_matmuls(editor, values)
     dots = [step for step in steps if step.primitive is primitives.dot_general_p]
+    if any(relayout.swap_of(other) != swap for other in dots) or _swap_copies(editor, steps, swap):
+        if len(steps) > rules.MAX_EPILOGUE_STEPS:
+            # The last one tries again, since the rewrites before it may remove the copy.
+            unswappable.update(editor.in_order(dots)[:-1])
+        return []
     uses = [use for step in steps for value in step.outputs for use in editor.consumers(value)]
 
     is_gated = any(
-        other.inputs[1] is dot.inputs[1] and other.inputs[0] is not dot.inputs[0] for other in dots
-    ) and not any(other is not dot and other.inputs[0] is dot.inputs[0] for other in dots)
+        other.inputs[1] is x2 and other.inputs[0] is not x1 for other in dots
+    ) and not any(other is not dot and other.inputs[0] is x1 for other in dots)
     # The weight is x1 if its one free axis is split, and that axis is last after the swap.
     (contracted, _), (batch, _) = dot.params["dimension_numbers"]
-    has_one_row_axis = dot.inputs[0].aval.ndim == len(batch) + len(contracted) + 1
-    is_packed = projection is not None and has_one_row_axis and projection.axis == len(batch)
+    has_one_row_axis = x1.aval.ndim == len(batch) + len(contracted) + 1
+    is_packed = projection is not None and has_one_row_axis and projection.split.axis == len(batch)
     removes_transpose = any(
         view_of(step) == swap and _is_in_the_way(editor, step, has_epilogue=len(steps) > len(dots))
         for step in uses
     )
     if not (is_gated or is_packed or removes_transpose):
-        return []
-    if any(relayout.swap_of(other) != swap for other in dots) or _swap_copies(editor, steps, swap):
         return []
     producers = [value.producer for value in relayout.relayout(editor, steps, swap)]
     return [step for step in producers if step and step in editor and relayout.is_matmul(step)]

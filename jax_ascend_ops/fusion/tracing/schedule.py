@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params, primitives
 
@@ -11,7 +11,8 @@ from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.fusion import ops
 from jax_ascend_ops.fusion.operator import MATMUL
 from jax_ascend_ops.fusion.partitioner import Template
-from jax_ascend_ops.fusion.tracing import calls, gating, named_kernel, rewrites, rules
+from jax_ascend_ops.fusion.tracing import calls, gating, named_kernel, rewrites, rules, traffic
+from jax_ascend_ops.fusion.tracing.operands import cut_that_makes
 from jax_ascend_ops.fusion.tracing.program import (
     AnyJaxpr,
     Program,
@@ -60,10 +61,10 @@ def make_schedule(
     if template is not Template.Fixpip:
         rewritten = rewrites.bring_epilogues_to_matmuls(flatten(jaxpr))
         schedule = _schedule(rewritten, template, request, is_optional)
-        # A rewrite may bring an op into an epilogue that the named kernel, if it must fuse, lacks.
+        # A rewrite may make a region, or bring an op into one, that the named kernel cannot run.
         regions = (item for item in schedule.items if isinstance(item, Region))
         refusals = (named_kernel.unsupported_reason(request, region) for region in regions)
-        if template is not Template.UBFuse or not any(refusals):
+        if not any(refusals):
             return schedule
     return _schedule(flatten(jaxpr), template, request, is_optional)
 
@@ -131,11 +132,13 @@ class _Scheduler:
         self._stage: dict[Value | Step, int] = collections.defaultdict(int)
         self._stage_of_last_effect = 0
         self._nested_results: set[Value] = set()
-        self._results = set(program.outputs)
         self._consumers: dict[Value, list[Step]] = collections.defaultdict(list)
         for step in program.steps:
             for value in step.inputs:
                 self._consumers[value].append(step)
+        self._uses = traffic.Uses(
+            self._consumers.__getitem__, set(program.outputs).__contains__, self._fused.__contains__
+        )
 
     def place(self, step: Step) -> None:
         """Places a step. All steps that it depends on have been placed."""
@@ -161,7 +164,7 @@ class _Scheduler:
             reason = "does not use the result of any region"
 
         if reason is not None:
-            self._schedule.reasons[step] = reason
+            self._schedule.reasons[step] = step.purpose or reason
         if step in self._fused:
             stage = self._stage[step]
         elif step.has_effects:  # Effects keep their order.
@@ -194,7 +197,7 @@ class _Scheduler:
         return self._schedule
 
     def _region_of(self, draft: _Draft) -> Region:
-        outputs = self._stored_values(draft.steps)
+        outputs = self._uses.stored_values(draft.steps)
         parts = draft.dots, draft.epilogue, outputs, self._fused, self._template
         region = Region(*parts)
         if region.has_outer_ops and named_kernel.partial_support_reason(self._request, region):
@@ -223,6 +226,7 @@ class _Scheduler:
                 continue
             del self._regions[first], self._regions[second]
             self._regions[joined] = region
+            self._explain_copied_weights(region)
             for step in joined.steps:
                 self._stage.update(dict.fromkeys([step, *step.outputs], stage))
             return
@@ -281,69 +285,33 @@ class _Scheduler:
         self._stage[step] = draft.stage
         self._draft_of.update(dict.fromkeys(step.outputs, draft))
 
-    def _stored_values(self, steps: list[Step]) -> list[Value]:
-        """The values that a region of these steps writes to memory, since others need them."""
-        inside = set(steps)
-        values = (value for step in steps for value in step.outputs)
-        return [value for value in values if self._escapes(value, inside)]
-
-    def _escapes(self, value: Value, inside: set[Step]) -> bool:
-        return value in self._results or not inside.issuperset(self._consumers[value])
-
-    def _needs_buffer(self, value: Value, inside: set[Step]) -> bool:
-        """Whether the value reaches memory even if XLA computes it.
-
-        That is so for a result of the program, and for an input of another region.
-        """
-        return value in self._results or any(
-            step in self._fused
-            or (
-                step.primitive is primitives.reshape_p
-                and self._needs_buffer(step.outputs[0], inside)
-            )
-            for step in self._consumers[value]
-            if step not in inside
-        )
-
     def _unfuse_wasteful_steps(self, draft: _Draft) -> None:
         """Leaves trailing steps unfused when fusing them would add memory traffic.
 
-        XLA merges such a step into its consumers, so that its result is never stored. This applies
-        to a final step that only widens, or whose operands are stored anyway, like `y * y` in a
-        norm. It applies to the whole epilogue if it would store more bytes than the products have.
+        That applies to the whole epilogue if it would store more bytes than the products have.
         """
-        inside = set(draft.steps)
-        on_chip = {value for step in inside for value in step.outputs}
+        (dot,) = draft.dots
+        self._unfuse(draft, self._uses.wasteful_steps(dot.outputs, draft.steps[1:]))
+        stored = self._uses.stored_values(draft.steps)
+        products = dot.outputs * (2 if self._twins_read_by(draft) else 1)
+        stores_more = traffic.bytes_per_element(stored) > traffic.bytes_per_element(products)
+        if stores_more and not self._uses.need_buffers(stored, draft.steps):
+            self._unfuse(draft, set(draft.steps[1:]))
 
-        def unfuse(each: EpilogueStep) -> None:
-            draft.epilogue.remove(each)
-            inside.remove(each.step)
-            self._fused.remove(each.step)
-            self._schedule.reasons[each.step] = (
-                "fusing would write more to memory; XLA can merge this into the ops that use it"
-            )
+    def _unfuse(self, draft: _Draft, steps: set[Step]) -> None:
+        draft.epilogue = [each for each in draft.epilogue if each.step not in steps]
+        self._fused -= steps
+        reason = "fusing would write more to memory; XLA can merge this into the ops that use it"
+        self._schedule.reasons.update(dict.fromkeys(steps, reason))
 
-        def need_buffers(values: list[Value]) -> bool:
-            return any(self._needs_buffer(value, inside) for value in values)
-
-        for each in draft.epilogue[::-1]:
-            step, operands = each.step, on_chip.intersection(each.step.inputs)
-            is_final = all(inside.isdisjoint(self._consumers[value]) for value in step.outputs)
-            is_cast = step.primitive is primitives.convert_element_type_p
-            widens = is_cast and _bytes_per_element(step.outputs) > _bytes_per_element(operands)
-            operands_are_stored = all(self._escapes(value, inside) for value in operands)
-            if is_final and (widens or operands_are_stored) and not need_buffers(step.outputs):
-                unfuse(each)
-        stored = self._stored_values(draft.steps)
-        products = draft.dots[0].outputs * (2 if self._twins_read_by(draft) else 1)
-        stores_more = _bytes_per_element(stored) > _bytes_per_element(products)
-        if stores_more and not need_buffers(stored):
-            for each in draft.epilogue[::-1]:
-                unfuse(each)
-
-
-def _bytes_per_element(values: Iterable[Value]) -> int:
-    return sum(value.aval.dtype.itemsize for value in values)
+    def _explain_copied_weights(self, region: Region) -> None:
+        """Gives a plainer reason to the steps that cut a gated layer's weights out of an array."""
+        for step in filter(None, map(cut_that_makes, region.weights)):
+            if step in self._schedule.reasons and step.purpose is None:
+                self._schedule.reasons[step] = (
+                    "copies a part of a gated layer's weight; only two adjacent ranges of columns "
+                    "are read in place"
+                )
 
 
 def _contains(step: Step, predicate: Callable[[JaxprEqn], bool]) -> bool:
