@@ -14,10 +14,9 @@ import numpy as np
 from jax import lax
 
 from jax_ascend_ops.pallas.attention.tiling import AttentionExtents, CpuAttentionTiling
-from jax_ascend_ops.pallas.backends.cpu import loops, primitives, product
+from jax_ascend_ops.pallas.backends.cpu import loops, primitives, product, scratch
 from jax_ascend_ops.pallas.broadcasting import split
 from jax_ascend_ops.pallas.compat import pl
-from jax_ascend_ops.pallas.tiling import round_up
 
 _MOST_PREFETCHED_BYTES = 4096
 
@@ -50,14 +49,6 @@ class AttentionOperands(NamedTuple):
     keys: Any
     values: Any
     rows: Any
-
-
-def float_rows(rows: int, width: int) -> jax.Ref:
-    """Scratch with room for whole register tiles along its rows.
-
-    A row takes an odd number of cache lines, so that a column is spread over all the cache's sets.
-    """
-    return jax.empty_ref(jax.ShapeDtypeStruct((rows, round_up(width, 32) + 16), jnp.float32))
 
 
 def with_padded_heads(x: jax.Array, tiling: CpuAttentionTiling) -> jax.Array:
@@ -108,7 +99,7 @@ class Block:
         """This block's part of [queries, G, heads, width], as float32 [panels, width, lanes]."""
         width, lanes = source.shape[3], self.tiling.score_tile.columns
         shape = self.tiling.heads // lanes, width, lanes
-        panels = jax.empty_ref(jax.ShapeDtypeStruct(shape, jnp.float32))
+        panels = scratch.empty(shape, jnp.float32)
         if self.extents.heads % self.tiling.heads:
 
             @loops.each(0, shape[0] * width)
@@ -128,8 +119,8 @@ class Block:
         return panels
 
     def head_sums(self, width: int) -> jax.Ref:
-        """Zeros, as `float_rows` [heads, width], for `add_weighted_rows`."""
-        sums = float_rows(self.tiling.heads, width)
+        """Zeros, as float32 `padded_rows` [heads, width], for `add_weighted_rows`."""
+        sums = scratch.padded_rows(self.tiling.heads, width, jnp.float32)
 
         def clear(head: jax.Array, strip: Any) -> None:
             sums[head, strip] = jnp.zeros(strip.size, jnp.float32)
@@ -184,10 +175,10 @@ class Block:
         """
         extents, size, tile = self.extents, self.tiling.keys, self.tiling.score_tile
         widths = extents.key_width, extents.value_width
-        keys = float_rows(size, widths[0])
-        values = keys if refs.values is None else float_rows(size, widths[1])
+        keys = scratch.padded_rows(size, widths[0], jnp.float32)
+        values = keys if refs.values is None else scratch.padded_rows(size, widths[1], jnp.float32)
         sources = [(refs.keys, keys)] + ([] if refs.values is None else [(refs.values, values)])
-        products = [float_rows(size, self.tiling.heads) for _ in panels]
+        products = [scratch.padded_rows(size, self.tiling.heads, jnp.float32) for _ in panels]
         count = self._list_kept(refs, kept)
 
         def row_at(index: jax.Array) -> jax.Array:

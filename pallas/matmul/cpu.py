@@ -5,6 +5,7 @@ few rows of x1 at a time, and multiplies them by each panel in registers. The la
 axis ends at the edge and overlaps its neighbour, so that no load or store needs a mask.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.pallas.backends.cpu import loops, primitives, product
+from jax_ascend_ops.pallas.backends.cpu import loops, primitives, product, scratch
 from jax_ascend_ops.pallas.backends.cpu.launch import Stage, View, launch
 from jax_ascend_ops.pallas.broadcasting import matrix_of, split
 from jax_ascend_ops.pallas.compat import pl
 from jax_ascend_ops.pallas.matmul.arithmetic import Epilogue
-from jax_ascend_ops.pallas.matmul.cpu_packing import pack_panels, pack_rows
-from jax_ascend_ops.pallas.matmul.cpu_tiling import CpuMatmulTiling, terms_per_word
+from jax_ascend_ops.pallas.matmul.cpu_packing import offset_sums, pack_panels, pack_rows
+from jax_ascend_ops.pallas.matmul.cpu_tiling import CpuMatmulTiling
 from jax_ascend_ops.pallas.matmul.tiling import MatmulProblem, is_matrix
 from jax_ascend_ops.pallas.tiling import ceil_div, round_up
 
@@ -46,77 +47,8 @@ def matmul(
     epilogue_operands: Sequence[jax.Array],
 ) -> Sequence[jax.Array]:
     """Computes `epilogue([x1 @ x2, ...], *epilogue_operands)`. Each result is [matrices, m, n]."""
-    (m, n), tile, terms = (problem.m, problem.n), tiling.tile, terms_per_word(problem)
-    k, depth, matrices = round_up(problem.k, terms), tiling.depth, math.prod(problem.batch)
-    row_blocks, spans, steps = (
-        ceil_div(m, tiling.rows),
-        ceil_div(n, tiling.columns),
-        ceil_div(k, depth),
-    )
-    words, panels_per_span = depth // terms, tiling.columns // tile.columns
-
-    def scratch(*shape: int) -> jax.Ref:
-        return jax.empty_ref(jax.ShapeDtypeStruct(shape, problem.accumulator_dtype))
-
-    def compute_block(refs: _Arrays, row_block: jax.Array, span: jax.Array) -> None:
-        first_row, stop_row = loops.span(row_block, tiling.rows, m)
-        first_panel, stop_panel = loops.span(span, panels_per_span, ceil_div(n, tile.columns))
-        panel_count = stop_panel - first_panel
-        # A spare cache line keeps the rows from falling into the same sets of the cache.
-        rows = scratch(tile.rows, round_up(words, 32) + 16).at[:, :words]
-        panels = scratch(len(x2s), panels_per_span, words, tile.columns)
-        row_tiles = tiling.rows // tile.rows if steps > 1 else 1
-        sums = scratch(row_tiles, panels_per_span, len(x2s), tile.rows, tile.columns)
-
-        def first_column(panel: jax.Array) -> jax.Array:
-            return loops.tile_start(first_panel + panel, tile.columns, n)
-
-        def multiply_rows(step: jax.Array, first_term: jax.Array, row_tile: jax.Array) -> None:
-            row, is_last = first_row + row_tile * tile.rows, step == steps - 1
-            pack_rows(refs.x1, row, first_term, rows, transposed=problem.transpose_x1)
-            summed_before = (
-                0 if k % depth == 0 else lax.div(step * depth - first_term, np.int32(terms))
-            )
-
-            @loops.each(0, panel_count)
-            def _(panel: jax.Array) -> None:
-                own = sums.at[row_tile if steps > 1 else 0, panel]
-                columns = pl.ds(first_column(panel), tile.columns)
-                # What is read or written next arrives while this panel is multiplied.
-                if not problem.transpose_x1:
-                    share = ceil_div(tile.rows, panels_per_span)
-                    later, own_terms = row + tile.rows + panel * share, pl.ds(first_term, depth)
-                    pl.when(panel * share < tile.rows)(
-                        lambda: _prefetch_rows(refs.x1, later, share, own_terms)
-                    )
-
-                @pl.when(is_last)
-                def _() -> None:
-                    for ref in (*filter(is_matrix, refs.operands), *refs.results):
-                        _prefetch_rows(ref, row, tile.rows, columns)
-
-                @loops.each(0, len(x2s))
-                def _(which: jax.Array) -> None:
-                    added = product.multiply(rows, panels.at[which, panel], start=summed_before)
-                    _store_sums(own.at[which], added, is_first=True if steps == 1 else step == 0)
-
-                pl.when(is_last)(lambda: _finish(epilogue, refs, own, row, stop_row, columns))
-
-        @loops.each(0, steps)
-        def _(step: jax.Array) -> None:
-            first_term = loops.tile_start(step, depth, k)
-            for which, (x2, offset) in enumerate(zip(refs.x2s, problem.x2_columns, strict=True)):
-                pack_panels(
-                    x2,
-                    lambda panel, offset=offset: offset + first_column(panel),  # type: ignore[misc]
-                    panel_count,
-                    first_term,
-                    panels.at[which],
-                    transposed=problem.transpose_x2,
-                )
-            loops.each(0, loops.count_of(stop_row - first_row, tile.rows))(
-                lambda row_tile: multiply_rows(step, first_term, row_tile)
-            )
+    m, n, matrices = problem.m, problem.n, math.prod(problem.batch)
+    row_blocks, spans = ceil_div(m, tiling.rows), ceil_div(n, tiling.columns)
 
     def body(block: jax.Array, inputs: Sequence[Any], results: Sequence[jax.Ref]) -> None:
         rest, span = split(block, spans)
@@ -124,11 +56,12 @@ def matmul(
         x1_ref, x2_refs, operand_refs = jax.tree.map(
             lambda ref, x: ref.at[matrix_of(x.shape, problem.batch, matrix)], inputs, given
         )
-        own_results = [ref.at[matrix] for ref in results]
-        compute_block(_Arrays(x1_ref, x2_refs, operand_refs, own_results), row_block, span)
+        refs = _Arrays(x1_ref, x2_refs, operand_refs, [ref.at[matrix] for ref in results])
+        _Block(epilogue, problem, tiling, refs, row_block, span).compute()
 
     def with_whole_words(x: jax.Array, axis: int) -> jax.Array:
-        return jnp.pad(x, [(0, k - problem.k if n == axis else 0) for n in range(-x.ndim, 0)])
+        missing = -problem.k % tiling.terms
+        return jnp.pad(x, [(0, missing if i == axis else 0) for i in range(-x.ndim, 0)])
 
     given = (
         with_whole_words(x1, -2 if problem.transpose_x1 else -1),
@@ -144,6 +77,126 @@ def matmul(
         contracts=True,
     )
     return results
+
+
+class _Step(NamedTuple):
+    """One part of K, of the tiling's `depth`.
+
+    Attributes:
+        first_word: How many of its words the step before has summed already. Only the last has any.
+    """
+
+    number: jax.Array
+    first_term: jax.Array
+    first_word: loops.Index
+
+
+class _Block:
+    """The work of one block, some rows by a span of columns, and the scratch for it."""
+
+    def __init__(
+        self,
+        epilogue: Epilogue,
+        problem: MatmulProblem,
+        tiling: CpuMatmulTiling,
+        refs: _Arrays,
+        row_block: jax.Array,
+        span: jax.Array,
+    ) -> None:
+        self.epilogue, self.problem, self.tiling, self.refs = epilogue, problem, tiling, refs
+        tile, dtype, products = tiling.tile, problem.accumulator_dtype, len(refs.x2s)
+        words, panels = tiling.depth // tiling.terms, tiling.columns // tile.columns
+        self.k = round_up(problem.k, tiling.terms)
+        self.steps = ceil_div(self.k, tiling.depth)
+        self.first_row, self.stop_row = loops.span(row_block, tiling.rows, problem.m)
+        self.first_panel, stop_panel = loops.span(span, panels, ceil_div(problem.n, tile.columns))
+        self.panel_count = stop_panel - self.first_panel
+
+        self.rows = scratch.padded_rows(tile.rows, words, dtype).at[:, :words]
+        self.panels = scratch.empty((products, panels, words, tile.columns), dtype)
+        row_tiles = tiling.rows // tile.rows if self.steps > 1 else 1
+        self.sums = scratch.empty((row_tiles, panels, products, tile.rows, tile.columns), dtype)
+        self.offsets = None
+        if tiling.terms == 4:
+            self.offsets = scratch.empty((products, panels, tile.columns), dtype)
+
+    def compute(self) -> None:
+        loops.each(0, self.steps)(self._take_step)
+
+    def _first_column(self, panel: jax.Array, x2_offset: int = 0) -> jax.Array:
+        columns = self.tiling.tile.columns
+        return x2_offset + loops.tile_start(self.first_panel + panel, columns, self.problem.n)
+
+    def _take_step(self, number: jax.Array) -> None:
+        depth, terms = self.tiling.depth, np.int32(self.tiling.terms)
+        first_term = loops.tile_start(number, depth, self.k)
+        first_word = lax.div(number * depth - first_term, terms) if self.k % depth else 0
+        step = _Step(number, first_term, first_word)
+        for which in range(len(self.refs.x2s)):
+            self._pack_panels(step, which)
+        row_tiles = loops.count_of(self.stop_row - self.first_row, self.tiling.tile.rows)
+        loops.each(0, row_tiles)(functools.partial(self._multiply_rows, step))
+
+    def _pack_panels(self, step: _Step, which: int) -> None:
+        pack_panels(
+            self.refs.x2s[which],
+            functools.partial(self._first_column, x2_offset=self.problem.x2_columns[which]),
+            self.panel_count,
+            step.first_term,
+            self.panels.at[which],
+            transposed=self.problem.transpose_x2,
+            terms=self.tiling.terms,
+        )
+        if (offsets := self.offsets) is not None:
+
+            @loops.each(0, self.panel_count)
+            def _(panel: jax.Array) -> None:
+                offsets[which, panel] = offset_sums(self.panels.at[which, panel], step.first_word)
+
+    def _multiply_rows(self, step: _Step, row_tile: jax.Array) -> None:
+        row = self.first_row + row_tile * self.tiling.tile.rows
+        transposed, terms = self.problem.transpose_x1, self.tiling.terms
+        pack_rows(self.refs.x1, row, step.first_term, self.rows, transposed=transposed, terms=terms)
+        sums = self.sums.at[row_tile if self.steps > 1 else 0]
+        loops.each(0, self.panel_count)(functools.partial(self._multiply_tile, step, row, sums))
+
+    def _multiply_tile(self, step: _Step, row: jax.Array, row_sums: Any, panel: jax.Array) -> None:
+        sums, is_last = row_sums.at[panel], step.number == self.steps - 1
+        columns = pl.ds(self._first_column(panel), self.tiling.tile.columns)
+        # What is read or written next arrives while this panel is multiplied.
+        if not self.problem.transpose_x1:
+            self._prefetch_x1(step, row, panel)
+        pl.when(is_last)(lambda: self._prefetch_for_epilogue(row, columns))
+
+        @loops.each(0, len(self.refs.x2s))
+        def _(which: jax.Array) -> None:
+            added = self._product(step, which, panel)
+            _store_sums(sums.at[which], added, is_first=self.steps == 1 or step.number == 0)
+
+        pl.when(is_last)(
+            lambda: _finish(self.epilogue, self.refs, sums, row, self.stop_row, columns)
+        )
+
+    def _product(self, step: _Step, which: jax.Array, panel: jax.Array) -> list[jax.Array]:
+        operands = self.rows, self.panels.at[which, panel]
+        if self.offsets is None:
+            return product.multiply(*operands, start=step.first_word)
+        rows = product.multiply(*operands, start=step.first_word, of_bytes=True)
+        offsets = self.offsets[which, panel]
+        return [row - offsets for row in rows]
+
+    def _prefetch_x1(self, step: _Step, row: jax.Array, panel: jax.Array) -> None:
+        """Each panel asks for a part of the next tile of rows."""
+        tile_rows, terms = self.tiling.tile.rows, pl.ds(step.first_term, self.tiling.depth)
+        count = ceil_div(tile_rows, self.panels.shape[1])
+        first = row + tile_rows + panel * count
+        pl.when(panel * count < tile_rows)(
+            lambda: _prefetch_rows(self.refs.x1, first, count, terms)
+        )
+
+    def _prefetch_for_epilogue(self, row: jax.Array, columns: Any) -> None:
+        for ref in (*filter(is_matrix, self.refs.operands), *self.refs.results):
+            _prefetch_rows(ref, row, self.tiling.tile.rows, columns)
 
 
 def _as_matrices(x: jax.Array) -> View:

@@ -18,7 +18,14 @@ from jax_ascend_ops.pallas.tiling import (
     round_up,
 )
 
-CPU_SWEEP = ({"rows": 132}, {"rows": 1056}, {"columns": 64}, {"columns": 256}, {"depth": 512})
+CPU_SWEEP = (
+    {"rows": 132},
+    {"rows": 1056},
+    {"columns": 64},
+    {"columns": 256},
+    {"depth": 512},
+    {"int8_terms": 2},
+)
 
 _PANELS_BYTES = 2**18  # The packed part of x2 should stay in the second-level cache.
 _LEAST_ROWS, _LEAST_COLUMNS, _LEAST_TERMS = 32, 64, 16
@@ -33,18 +40,24 @@ class CpuMatmulTiling(CpuTiling):
 
     Attributes:
         tile: What stays in registers. The block's rows and columns are multiples of its own.
-        depth: Even for int8, which is multiplied in pairs. It alone can change a result.
+        depth: A multiple of `terms`. It alone can change a result.
+        terms: How many terms of a sum one 32-bit *word* of a packed operand holds: one float, or
+            two int8, or four for a processor with VNNI.
     """
 
     tile: RegisterTile
     rows: int
     columns: int
     depth: int
+    terms: int
 
 
-def terms_per_word(problem: MatmulProblem) -> int:
-    """How many terms of a sum one 32-bit element of a packed operand holds."""
-    return 2 if problem.dtype == np.int8 else 1
+def _terms_per_word(problem: MatmulProblem, int8_terms: int | None) -> int:
+    if int8_terms not in (None, 2, 4):
+        raise Declined(f"int8_terms must be 2 or 4; got {int8_terms}")
+    if problem.dtype != np.int8:
+        return 1
+    return int8_terms or (4 if host.has_vnni() and problem.k % 4 == 0 else 2)
 
 
 def _even_parts(total: int, most: int, multiple: int) -> int:
@@ -58,6 +71,7 @@ def cpu_matmul(
     rows: int | None = None,
     columns: int | None = None,
     depth: int = 256,
+    int8_terms: int | None = None,
     threads: int | None = None,
 ) -> CpuMatmulTiling:
     matrices, products = math.prod(problem.batch), len(problem.x2_columns)
@@ -68,7 +82,8 @@ def cpu_matmul(
         raise Declined(
             f"the operands must be float32, bfloat16, float16 or int8; got {problem.dtype}"
         )
-    terms, tile = terms_per_word(problem), RegisterTile.for_columns(power_of_two_within(problem.n))
+    terms = _terms_per_word(problem, int8_terms)
+    tile = RegisterTile.for_columns(power_of_two_within(problem.n))
     depth = _even_parts(problem.k, depth * terms, terms)
     most_columns = min(max(_PANELS_BYTES * terms // (4 * depth * products), 1), 512)
     most_rows = 528
@@ -83,7 +98,7 @@ def cpu_matmul(
     elements = matrices * problem.m * problem.n
     copies = None
     if problem.k % terms:
-        copies = f"XLA must pad int8 operands unless K is even; got {problem.k}"
+        copies = f"XLA must pad int8 operands unless K is a multiple of {terms}; got {problem.k}"
     return CpuMatmulTiling(
         threads=threads
         or threads_for(8 * elements + cost_of_products(elements * products * problem.k)),
@@ -91,15 +106,18 @@ def cpu_matmul(
         rows=rows,
         columns=columns,
         depth=depth,
+        terms=terms,
         copies=copies,
-        slower=_slower_reason(problem),
+        slower=_slower_reason(problem, terms),
     )
 
 
-def _slower_reason(problem: MatmulProblem) -> str | None:
+def _slower_reason(problem: MatmulProblem, terms: int) -> str | None:
     """The kernel is chosen only for the kinds of problem on which it was measured faster."""
     if host.has_512_bit_vectors():
         return "it has been measured against XLA only on processors without AVX-512"
+    if terms == 4:
+        return "its int8 product for processors with VNNI has not been measured against XLA"
     if problem.m < _LEAST_ROWS or problem.n < _LEAST_COLUMNS or problem.k < _LEAST_TERMS:
         return (
             f"XLA can be faster unless M is at least {_LEAST_ROWS}, N {_LEAST_COLUMNS} and K "

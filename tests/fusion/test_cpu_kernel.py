@@ -9,13 +9,15 @@ import pytest
 
 import jax_ascend_ops as jao
 from jax_ascend_ops.pallas.backends.cpu import host
+from jax_ascend_ops.testing.comparison import Tolerance
 from tests.fusion.support import BF16
 from tests.sampling import sample_product
 from tests.support import assert_matches, cpu_kernels, spec, tiled
 
 pytestmark = cpu_kernels
 
-SMALL = tiled("pallas_cpu", rows=12, columns=32, depth=16)
+SMALL_KNOBS = {"rows": 12, "columns": 32, "depth": 16}
+SMALL = tiled("pallas_cpu", **SMALL_KNOBS)
 
 
 def gated(transposes, dtype):
@@ -31,13 +33,16 @@ def gated(transposes, dtype):
     return layer
 
 
-@pytest.mark.parametrize("dtype", [np.float32, BF16, np.float16, np.int8])
+@pytest.mark.parametrize(
+    ("dtype", "terms"),
+    [(np.float32, None), (BF16, None), (np.float16, None), (np.int8, 2), (np.int8, 4)],
+)
 @sample_product(
     1,
     extents=[(1, 1, 1), (13, 37, 71), (25, 16, 32), (5, 70, 7)],
     transposes=[(False, False), (False, True), (True, False), (True, True)],
 )
-def test_any_extents_and_layouts(dtype, extents, transposes):
+def test_any_extents_and_layouts(dtype, terms, extents, transposes):
     """The operands are integers over all of int8's range, so every sum is exact."""
     (m, n, k), rng = extents, np.random.default_rng(0)
     x, w = (rng.integers(-128, 128, shape).astype(dtype) for shape in ((2, m, k), (k, 2 * n)))
@@ -46,7 +51,8 @@ def test_any_extents_and_layouts(dtype, extents, transposes):
         each.swapaxes(-1, -2).copy() if flag else each
         for each, flag in zip((x, w), transposes, strict=True)
     ]
-    fused = jao.fuse(gated(transposes, dtype), implementation=SMALL)
+    request = tiled("pallas_cpu", int8_terms=terms, **SMALL_KNOBS)
+    fused = jao.fuse(gated(transposes, dtype), implementation=request)
     (region,) = fused.plan(*stored, *others).regions
     assert region.template == "UBFuse"
     gate, up = np.split(np.float64(x) @ np.float64(w), 2, axis=-1)
@@ -66,11 +72,51 @@ def test_fewer_terms_than_panels():
     assert_matches(jao.matmul(x, w, implementation="pallas_cpu"), np.full((5, 531), 2, np.float32))
 
 
-def test_int8_sums_at_the_extremes_are_exact():
-    """A product of bytes that saturates in 16 bits, as x86's pmaddubsw does, would fail here."""
-    x = np.int8([[-128], [127]]).repeat(4097, 1)
-    got = jao.matmul(x, x, transpose_x2=True, implementation="pallas_cpu")
-    assert_matches(got, np.int32(x) @ np.int32(x).T)
+@pytest.mark.parametrize("terms", [2, 4])
+def test_int8_sums_at_the_extremes_are_exact(terms):
+    """A product of bytes that saturates in 16 bits, as x86's pmaddubsw does, would fail here.
+
+    K is the largest whose sums fit int32. Its last part overlaps the one before.
+    """
+    x = np.int8([[-128], [127]]).repeat(2**17 - 1, 1)
+    request = tiled("pallas_cpu", int8_terms=terms, depth=250)
+    got = jao.matmul(x, x, transpose_x2=True, implementation=request)
+    assert_matches(got, np.int32(np.float64(x) @ np.float64(x).T))
+
+
+@pytest.mark.parametrize(
+    ("has_vnni", "k", "terms"), [(False, 128, 2), (True, 128, 4), (True, 130, 2)]
+)
+def test_int8_uses_vnni_only_by_name(monkeypatch, has_vnni, k, terms):
+    monkeypatch.setattr(host, "has_512_bit_vectors", lambda: False)
+    monkeypatch.setattr(host, "has_vnni", lambda: has_vnni)
+    operands = spec((64, k), np.int8), spec((k, 64), np.int8)
+    (named,) = jao.explain(functools.partial(jao.matmul, implementation="pallas_cpu"), *operands)
+    assert named.tiling.kernel_tiling.terms == terms
+    (automatic,) = jao.explain(functools.partial(jao.matmul), *operands)
+    assert automatic.implementation == ("xla" if terms == 4 else "pallas_cpu")
+
+
+def test_pow_is_within_six_ulp_and_has_the_special_cases_of_c():
+    rng, edges = (
+        np.random.default_rng(0),
+        [0, 0.3, 0.5, 1, 1.5, 2, 3, 5, 2**24, 3e38, np.inf, np.nan],
+    )
+    # The error is largest for a result near either end of the range, and a base near √2.
+    x = np.float32([*np.exp(rng.uniform(-87, 88, 2**13)), *rng.uniform(0.5, 2, 2**13)])
+    y = rng.uniform(-87, 88.7, x.size) / np.log(np.float64(x))
+    pairs = np.meshgrid(*[np.append(edges, np.negative(edges))] * 2)
+    x, y = (
+        np.float32(np.append(*each)).reshape(-1, 64) for each in zip((x, y), pairs, strict=True)
+    )
+    fused = jao.fuse(
+        lambda a, b, x, y: (a @ b * x) ** y, template="UBFuse", implementation="pallas_cpu"
+    )
+    got = fused(np.ones((len(x), 1), np.float32), np.ones((1, 64), np.float32), x, y)
+    with np.errstate(all="ignore"):
+        expected = np.float32(np.float64(x) ** np.float64(y))
+    assert_matches(got, expected, Tolerance(ulps=6, absolute=1.2e-38))
+    assert (np.signbit(got) == np.signbit(expected))[~np.isnan(expected)].all()
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from jax_ascend_ops.pallas.backends.cpu import ffi, host, launch, native, runtim
 from jax_ascend_ops.pallas.backends.cpu.host import Processor
 from jax_ascend_ops.pallas.backends.cpu.ir import DTYPES
 from tests.pallas import test_cpu_primitives
-from tests.support import cpu_kernels, spec
+from tests.support import cpu_kernels, spec, tiled
 
 pytestmark = cpu_kernels
 
@@ -119,6 +119,60 @@ def test_no_primitive_needs_a_library(name):
         assert_needs_no_library(
             native.machine_code(program.text, PROCESSORS[name][0], as_assembly=True)
         )
+
+
+def matmul_assembly(processor, function, *operands):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch.settings, "checked", False)
+        (program,) = programs_in(function, *operands)
+    return native.machine_code(program.text, processor, as_assembly=True)
+
+
+def innermost_loops(assembly):
+    """The code from each label to a jump back to it, with no other label between."""
+    return [body for _, body in re.findall(r"(\.LBB\w+):((?:\n\t.*)*?)\n\tj\w+\t\1\n", assembly)]
+
+
+AVX512_VNNI = "+avx512f,+avx512vl,+avx512vnni"
+
+
+@pytest.mark.parametrize(
+    ("name", "features", "register", "sums"),
+    [
+        ("cascadelake", AVX512_VNNI, "zmm", 24),
+        ("znver4", AVX512_VNNI, "zmm", 24),
+        ("alderlake", "+avxvnni", "ymm", 12),
+        ("haswell", "+avx2", None, 0),
+    ],
+    ids=["cascadelake", "znver4", "alderlake", "haswell"],
+)
+def test_int8_sums_stay_in_registers_with_vnni(monkeypatch, name, features, register, sums):
+    if name == "znver4" and host.llvm().llvm_version_info < (16,):
+        pytest.skip("LLVM knows Zen 4 from version 16")
+    processor = Processor(X86, name, features)
+    monkeypatch.setattr(host, "has_512_bit_vectors", lambda: register == "zmm")
+    request = tiled("pallas_cpu", int8_terms=4)
+    operands = spec((512, 2048), np.int8), spec((2048, 2048), np.int8)
+    assembly = matmul_assembly(
+        processor, functools.partial(jao.matmul, implementation=request), *operands
+    )
+    assert_needs_no_library(assembly)
+    assert ("vpdpbusd" in assembly) == bool(sums)
+    if sums:
+        loop = max(innermost_loops(assembly), key=lambda loop: loop.count("vpdpbusd"))
+        unsigned, totals = zip(*re.findall(r"vpdpbusd\t.*, (%\w+), (%\w+)", loop), strict=True)
+        assert len({each for each in totals if register in each}) == sums
+        # The instruction's middle operand is the unsigned one, which must be a word of x1.
+        assert set(unsigned) == set(re.findall(r"broadcast\w+\t.*, (%\w+)", loop))
+        assert not re.search(r"\(%r[sb]p\)|\t%[xyz]mm\d+, .*\)$", loop, re.MULTILINE)
+
+
+def test_a_cube_written_with_pow_is_only_multiplied():
+    def assembly(exponent):
+        fused = jao.fuse(lambda x: (x @ x) ** exponent, implementation="pallas_cpu")
+        return matmul_assembly(PROCESSORS["AVX2"][0], fused, spec((16, 16)))
+
+    assert ["vdivps" in assembly(exponent) for exponent in (3.0, 3.5)] == [False, True]
 
 
 @pytest.fixture

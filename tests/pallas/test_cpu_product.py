@@ -83,6 +83,22 @@ def test_pairs_of_int16_are_multiplied_exactly_from_any_start():
     assert_matches(sums, np.stack(expected))
 
 
+def test_unsigned_bytes_are_multiplied_by_signed_ones():
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(0, 256, (6, 9, 4), np.uint8), rng.integers(-128, 128, (9, 32, 4), np.int8)
+    widths = 1, 2, 4, 8, 16, 32
+
+    def body(block, a, b, *outs):
+        for width, out in zip(widths, outs, strict=True):
+            for k, row in enumerate(product.multiply(a.at[:], b.at[:, :width], of_bytes=True)):
+                out[k] = row
+
+    words = [x.view(np.int32)[..., 0] for x in (a, b)]
+    sums = run_body(body, words, [spec((6, width), np.int32) for width in widths])
+    expected = np.einsum("mkp,knp->mn", np.int32(a), np.int32(b))
+    assert_matches(sums, [expected[:, :width] for width in widths])
+
+
 IN_NUMPY = {
     "exp": np.exp,
     "exp2": np.exp2,

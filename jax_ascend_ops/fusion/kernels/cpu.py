@@ -3,11 +3,12 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jax_ascend_ops.elewise import trig
 from jax_ascend_ops.fusion.kernels import arithmetic, functions
-from jax_ascend_ops.pallas.backends.cpu.functions import within
+from jax_ascend_ops.pallas.backends.cpu.functions import power, within
 from jax_ascend_ops.pallas.polynomials import polynomial
 
 # A least-squares fit of erf(x) / x on [0, 4], as a ratio of polynomials in x², lowest power first.
@@ -24,6 +25,13 @@ def _erf(x: jax.Array) -> jax.Array:
     return within(x * numerator / denominator, 1)
 
 
+def _pow(x: jax.Array, y: jax.Array) -> jax.Array:
+    """For a constant exponent LLVM keeps only one branch, so a cube costs two multiplications."""
+    root = jnp.abs(jnp.where(x == -jnp.inf, x, jnp.sqrt(x)))
+    general = jnp.where(y == 0.5, root, power(x, y))
+    return jnp.where(y == 2, x * x, jnp.where(y == 3, x * x * x, general))
+
+
 def _sine(quarter_turns: trig.QuarterTurns, x: jax.Array) -> jax.Array:
     """Only a tile with a huge angle pays for the exact range reduction."""
     fast, needs_general = trig.shortcut(quarter_turns)
@@ -34,6 +42,7 @@ ARITHMETIC = arithmetic.TileArithmetic(
     replacements={
         **{op: arithmetic.GPU.replacements[op] for op in ("integer_pow", "one_minus_square")},
         "square": lambda x: x * x,
+        "pow": _pow,
         "sign": functions.sign,
         "erf": _erf,
         "erfc": functions.erfc,
@@ -43,5 +52,4 @@ ARITHMETIC = arithmetic.TileArithmetic(
         "sin": functools.partial(_sine, 0),
         "cos": functools.partial(_sine, 1),
     },
-    unsupported_ops=("pow",),
 )

@@ -1,7 +1,7 @@
 """Transcendental functions of float32, in arithmetic that the CPU compiler has.
 
-The compiler inlines these for the primitives of the same names. Each is within 4 ULP, and flushes
-subnormals to zero as XLA does.
+The compiler inlines those of `BY_PRIMITIVE`, each of which is within 4 ULP. All flush subnormals to
+zero, as XLA does.
 """
 
 import math
@@ -21,6 +21,7 @@ _ROOT_HALF_BITS = np.float32(0.5**0.5).view(np.int32)
 # Taylor series, lowest power first: of (e^x - 1 - x) / x² in x, and of (atanh(x) - x) / x³ in x².
 _EXP_TERMS = [1 / math.factorial(n) for n in range(2, 8)]
 _ATANH_TERMS = [1 / n for n in (3, 5, 7, 9)]
+_LARGEST_EXPONENT = 90  # Beyond this, either way, e^x is infinite or is flushed to zero.
 
 
 def _bits(x: jax.Array) -> jax.Array:
@@ -65,7 +66,7 @@ def _scaled(fraction: jax.Array, exponent: jax.Array) -> jax.Array:
 
 
 def exp(x: jax.Array) -> jax.Array:
-    return _scaled(*_reduced(within(x, 90)))
+    return _scaled(*_reduced(within(x, _LARGEST_EXPONENT)))
 
 
 def exp2(x: jax.Array) -> jax.Array:
@@ -83,10 +84,15 @@ def tanh(x: jax.Array) -> jax.Array:
     return _float(_bits(grown / (grown + 2)) | _bits(x) & np.int32(-(2**31)))
 
 
+def _excess_and_exponent(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns (m - 1, n) as floats, where x = m · 2^n and m lies between √½ and √2."""
+    exponent = (_bits(x) - _ROOT_HALF_BITS) >> 23
+    return _float(_bits(x) - (exponent << 23)) - 1, exponent.astype(jnp.float32)
+
+
 def log(x: jax.Array) -> jax.Array:
     """With x = m · 2^n and m near 1, log m = 2 · atanh((m - 1) / (m + 1))."""
-    exponent = (_bits(x) - _ROOT_HALF_BITS) >> 23
-    excess, whole = _float(_bits(x) - (exponent << 23)) - 1, exponent.astype(jnp.float32)
+    excess, whole = _excess_and_exponent(x)
     ratio = excess / (excess + 2)
     square = ratio * ratio
     # This is 2 · ratio plus the series, arranged so that the largest term is exact.
@@ -94,6 +100,48 @@ def log(x: jax.Array) -> jax.Array:
     result = whole * _LN2_HIGH + (near_one + whole * _LN2_LOW)
     result = jnp.where(x < np.inf, result, x)
     return jnp.where(x == 0, -np.inf, jnp.where(x < 0, np.nan, result))
+
+
+def _leading_bits(x: jax.Array) -> jax.Array:
+    """The first 12 significant bits. A product of two such numbers is exact, fused or not."""
+    return _float(_bits(x) & np.int32(-(2**12)))
+
+
+def _precise_log(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The logarithm of a positive normal x, to about 30 bits, as `_leading_bits` and a rest."""
+    excess, whole = _excess_and_exponent(x)
+    reciprocal = 1 / (excess + 2)
+    high, excess_high = _leading_bits(excess * reciprocal), _leading_bits(excess)
+    low = (excess - 2 * high - high * excess_high - high * (excess - excess_high)) * reciprocal
+    ratio = high + low
+    square = ratio * ratio
+    series = ratio * square * polynomial(square, [*_ATANH_TERMS, 1 / 11, 1 / 13])
+    small = 2 * (low + series) + whole * _LN2_LOW
+    leading = _leading_bits(whole * _LN2_HIGH + 2 * high + small)
+    return leading, whole * _LN2_HIGH - leading + 2 * high + small
+
+
+def _power_of_magnitude(x: jax.Array, y: jax.Array) -> jax.Array:
+    """e^(y · log x) for x ≥ 0. One float would hold that exponent too coarsely, so two do."""
+    (leading, rest), y_high = _precise_log(x), _leading_bits(y)
+    high, low = y_high * leading, (y - y_high) * leading + y * rest
+    is_ordinary = (x > 0) & (x < np.inf)
+    rough = y * jnp.where(is_ordinary, leading, jnp.where(x == 0, -np.inf, x))
+    is_in_range = jnp.abs(rough) < _LARGEST_EXPONENT
+    high = jnp.where(is_in_range, high, within(rough, _LARGEST_EXPONENT))
+    low = jnp.where(is_in_range, low, np.float32(0))
+    whole, exponent = _nearest((high + low) * np.float32(1 / math.log(2)))
+    return _scaled(_small_expm1(high - whole * _LN2_HIGH + (low - whole * _LN2_LOW)), exponent)
+
+
+def power(x: jax.Array, y: jax.Array) -> jax.Array:
+    """x ** y within 6 ULP, with the special cases of C's `pow`."""
+    size = jnp.abs(x)
+    result = jnp.where((size == 1) | (y == 0), np.float32(1), _power_of_magnitude(size, y))
+    is_whole = jnp.floor(y) == y
+    is_odd = is_whole & (jnp.floor(y * 0.5) != y * 0.5)
+    result = jnp.where(is_odd & (_bits(x) < 0), -result, result)
+    return jnp.where((x < 0) & (x > -np.inf) & ~is_whole, np.nan, result)
 
 
 BY_PRIMITIVE: dict[str, Callable[[jax.Array], jax.Array]] = {

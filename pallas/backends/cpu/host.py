@@ -20,6 +20,14 @@ class Processor(NamedTuple):
     name: str
     features: str = ""
 
+    @property
+    def vnni_lanes(self) -> int:
+        """The int32 lanes of its widest vpdpbusd, or 0 if `features` lists no VNNI."""
+        features = set(self.features.split(","))
+        if {"+avx512vnni", "+avx512vl"} <= features:
+            return 16
+        return 8 if "+avxvnni" in features else 0
+
 
 @functools.cache
 def llvm() -> Any:
@@ -41,6 +49,10 @@ def processor() -> Processor:
 
 def has_512_bit_vectors() -> bool:
     return "+avx512f" in processor().features.split(",")
+
+
+def has_vnni() -> bool:
+    return processor().vnni_lanes > 0
 
 
 def _architecture() -> str:

@@ -123,8 +123,8 @@ def _product(
         memory.sub_window(lowering.builder, ref, each, checked=lowering.checked)
         for ref, each in zip((a, b), indexers, strict=True)
     )
-    transpose_a = equation.params["transpose_a"]
-    return product.emit(lowering.builder, a, b, start, stop, transpose_a=transpose_a)
+    options = {name: equation.params[name] for name in ("transpose_a", "of_bytes")}
+    return product.emit(lowering.builder, a, b, start, stop, **options)
 
 
 def _skip_remaining_blocks(lowering: Lowering, equation: JaxprEqn) -> list[Any]:

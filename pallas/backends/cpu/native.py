@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jax_ascend_ops.pallas.backends.cpu import host, runtime
+from jax_ascend_ops.pallas.backends.cpu import byte_products, host, runtime
 from jax_ascend_ops.pallas.backends.cpu.host import Processor
 from jax_ascend_ops.pallas.backends.cpu.program import Program
 
@@ -41,7 +41,7 @@ def _target_machine(processor: Processor) -> Any:
 
 def machine_code(text: str, processor: Processor, *, as_assembly: bool = False) -> Any:
     """The optimised module as the bytes of an object file, or as assembly text."""
-    llvm = host.llvm()
+    llvm, text = host.llvm(), byte_products.with_definitions(text, processor)
     with _lock:
         machine = _target_machine(processor)
         # A context of its own keeps the module apart from numba's, and is freed with it.

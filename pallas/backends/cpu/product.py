@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 
-from jax_ascend_ops.pallas.backends.cpu import host, loops, memory
+from jax_ascend_ops.pallas.backends.cpu import byte_products, host, loops, memory
 from jax_ascend_ops.pallas.backends.cpu.ir import F32, I32, I64, Builder, Value, integer, type_of
 from jax_ascend_ops.pallas.backends.cpu.loops import Index
 from jax_ascend_ops.pallas.backends.cpu.memory import Window
@@ -56,7 +56,13 @@ def fold_row_tiles(
 
 
 def multiply(
-    a: Any, b: Any, stop: Index | None = None, *, start: Index = 0, transpose_a: bool = False
+    a: Any,
+    b: Any,
+    stop: Index | None = None,
+    *,
+    start: Index = 0,
+    transpose_a: bool = False,
+    of_bytes: bool = False,
 ) -> list[jax.Array]:
     """The rows of `a[:, start:stop] @ b[start:stop]`, as vectors.
 
@@ -67,6 +73,7 @@ def multiply(
         a: A `ref.at[...]` of shape [rows, K], or [K, rows] with `transpose_a`.
         b: A `ref.at[...]` of shape [K, columns], whose rows are contiguous.
         start, stop: The part of the inner axis to sum over. They are clipped to it.
+        of_bytes: Whether an int32 holds four bytes instead: uint8 in `a`, and int8 in `b`.
     """
     (inner, rows), (b_inner, columns) = a.shape[:: 1 if transpose_a else -1], b.shape
     if a.dtype not in (F32, I32) or (a.dtype, inner) != (b.dtype, b_inner):
@@ -81,6 +88,7 @@ def multiply(
         tree=tree,
         tile=(rows, columns),
         transpose_a=transpose_a,
+        of_bytes=of_bytes,
     )
 
 
@@ -91,9 +99,11 @@ product_p.def_abstract_eval(
 )
 
 
-def _multiply_add(builder: Builder, x: Value, y: Value, total: Value) -> Value:
+def _multiply_add(builder: Builder, x: Value, y: Value, total: Value, of_bytes: bool) -> Value:
     if x.dtype == F32:
         return builder.intrinsic("fmuladd", x, y, total)
+    if of_bytes:
+        return byte_products.add(builder, total, x, y)
     # LLVM recognises this form as x86's pmaddwd, or together with the last sum as VNNI's vpdpwssd.
     halves = np.dtype(np.int16), 2 * x.lanes
     x, y = (builder.value(*halves, f"bitcast {each} to {type_of(*halves)}") for each in (x, y))
@@ -103,7 +113,14 @@ def _multiply_add(builder: Builder, x: Value, y: Value, total: Value) -> Value:
 
 
 def emit(
-    builder: Builder, a: Window, b: Window, start: Value, stop: Value, *, transpose_a: bool
+    builder: Builder,
+    a: Window,
+    b: Window,
+    start: Value,
+    stop: Value,
+    *,
+    transpose_a: bool,
+    of_bytes: bool,
 ) -> list[Value]:
     """Each step loads a row of b, and multiplies it by one element from each row of a."""
     (inner, columns), order = b.shape, slice(None, None, 1 if transpose_a else -1)
@@ -127,7 +144,7 @@ def emit(
                 for row in range(rows):
                     left = load(element, step, inner_stride, k * inner_stride + row * row_stride)
                     left = builder.shuffle(left, np.zeros(columns, int))
-                    sums[row] = _multiply_add(builder, left, right, sums[row])
+                    sums[row] = _multiply_add(builder, left, right, sums[row], of_bytes)
             return [builder.binary("add", step, integer(unroll)), *sums]
 
         last = builder.binary("sub", stop, integer(unroll))
