@@ -82,7 +82,8 @@ def kernel_sources(call, device):
     package = report_file.PACKAGE
     names = {path.relative_to(package).as_posix() for path in paths if package in path.parents}
     # A tiling is made before tracing starts, so no traceback shows its file.
-    tilings = {f"{name.rpartition('/')[0]}/tiling.py" for name in names}
+    tilings = {re.sub(r"\w+\.py$", "tiling.py", name) for name in names}
+    tilings |= {name.replace(".py", "_tiling.py") for name in names}
     names |= {name for name in tilings if (package / name).exists()}
     return {name for name in names if not name.startswith("core/")}
 

@@ -123,6 +123,8 @@ _BAG_CASES = [
     _BagCall("mean", (200, 64), np.float16, padding_idx=3).case("width 64"),
     _BagCall("sum", (30, 16), weighted=True).case("width 16"),
     _BagCall("max", (30, 32), jnp.bfloat16, lengths=(9, 0, 40, 25)).case("width 32"),
+    # Long enough for the GPU kernel to split a bag among blocks.
+    _BagCall("mean", (30, 16), lengths=(150, 0, 3)).case("width 16, long bag"),
     _BagCall("sum", (9, 128), bits=8, weighted=True, padding_idx=1).case("weights, padding"),
     _BagCall("mean", (9, 64), bits=4).case("width 64"),
     _BagCall("sum", (9, 300), bits=2, shape_2d=(3, 4)).case("2-D, wide rows"),

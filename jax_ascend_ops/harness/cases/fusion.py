@@ -1,5 +1,6 @@
 """Check cases of `fuse` and `matmul`. Their reference is the same function in plain jnp."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
@@ -25,6 +26,10 @@ _BF16 = jnp.bfloat16
 
 def _shared_input(a: jax.Array, b: jax.Array) -> jax.Array:
     return (a @ b + a) * a
+
+
+def _rectified(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jax.nn.relu(a @ b)
 
 
 def _gated(
@@ -188,6 +193,11 @@ SUITES = [
             _case("packed gate and up", fused(_packed), [(2, 32, 64), (64, 256)], _BF16),
             _quantised_case(np.int8, 127),
             _quantised_case(jnp.float8_e4m3fn, 2),
+            # Every block of a Hopper GPU gets several tiles. The gradient's sums would be too long.
+            dataclasses.replace(
+                _case("many tiles", fused(_rectified), [(34_000, 64), (64, 64)], _BF16),
+                differentiable=(),
+            ),
         ],
         _FUSE_WORKLOADS,
         {

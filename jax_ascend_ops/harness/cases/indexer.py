@@ -1,5 +1,6 @@
 """Check cases of the cache write and the lightning indexer."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -165,6 +166,18 @@ def _score_case(
     return Case(name, function, make, close, differentiable, close, transformed)
 
 
+def _fp8_query_case() -> Case:
+    """Queries and keys are small integers, whose sums even FP8 tensor cores keep exactly."""
+    case = _score_case(1, 1, 2, size=64, width=128)
+
+    def make(rng: np.random.Generator) -> list[np.ndarray]:
+        q, weights, codes, *others = case.make(rng)
+        q, codes = (rng.integers(-2, 3, x.shape).astype(jnp.float8_e4m3fn) for x in (q, codes))
+        return [q, weights, codes.view(np.uint8), *others]
+
+    return dataclasses.replace(case, name=f"{case.name}, FP8 queries", make=make, differentiable=())
+
+
 _SCORE_CASES = [
     _score_case(1, 2, 5, transformed=True),
     _score_case(0, 5, 3, compress_ratio=4, residual=1),
@@ -173,6 +186,7 @@ _SCORE_CASES = [
     _score_case(1, 2, 5, size=64, width=128),
     _score_case(0, 1, 3, size=32, width=128),
     _score_case(1, 4, 2, size=32, width=128, ragged=True),
+    _fp8_query_case(),
 ]
 _TOP_K_CASES = [
     _score_case(1, 3, 5, top_k=4, transformed=True),
