@@ -308,10 +308,12 @@ def _gpu_strategies(
 
     Ping-pong needs a tile for each consumer. Along a long K the epilogue matters little, and a
     shared tile reads a quarter less from L2. For FP8, sharing also lets one consumer multiply while
-    the other promotes its sums.
+    the other promotes its sums. Two FP8 products fill the registers, and may spill with ping-pong.
     """
     if teams:
         return ["cooperative" if teams == 1 else "ping_pong"]
+    if problem.is_fp8 and len(problem.x2_columns) > 1:
+        return ["cooperative"]
     largest, *_ = _gpu_tiles(problem, multiprocessors, "ping_pong", None)
     steps = ceil_div(problem.k * problem.dtype.itemsize, GPU_LINE_BYTES)
     is_short = steps <= (_GPU_PING_PONG_FP8_STEPS if problem.is_fp8 else _GPU_PING_PONG_STEPS)

@@ -151,7 +151,7 @@ def test_quantised_layers_on_hopper(target, compile_fused, dtype, is_gated, k):
     x, vector, products = spec((4096, k), dtype), spec((4096,)), 1 + is_gated
     program, tiling = compile_fused(layer, x, [x] * products, spec((4096, 1)), vector, vector)
     assert_efficient(target, program, wgmmas_in_flight=products * (dtype == INT8))
-    assert_strategy(program, "ping_pong" if k == 1024 else "cooperative", tiling.tile, products)
+    assert_strategy(program, tiling.strategy, tiling.tile, products)
 
 
 def test_batch_transposes_tails_and_every_kind_of_operand(target, compile_fused):

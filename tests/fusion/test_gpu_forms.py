@@ -98,6 +98,7 @@ def test_a_result_of_one_chunk_has_tiles_of_one_chunk(knobs):
         (Form(8192, 8192, 1024, E4M3), "ping_pong", (64, 128)),
         (Form(8192, 8192, 4096), "cooperative", (128, 256)),
         (Form(8192, 8192, 4096, E4M3), "cooperative", (128, 128)),
+        (Form(8192, 8192, 1024, E4M3, columns=(0, 0)), "cooperative", (128, 128)),
         (Form(1024, 2048, 512), "cooperative", (128, 128)),
     ],
     ids=str,
