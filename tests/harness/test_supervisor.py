@@ -8,7 +8,7 @@ import time
 import jax
 import pytest
 
-from jax_ascend_ops.harness.trial.report import WHOLE_STEP, Step
+from jax_ascend_ops.harness.trial.report import Step
 from jax_ascend_ops.harness.trial.supervisor import CannotStart, Supervisor
 from jax_ascend_ops.harness.trial.worker import Timeouts
 
@@ -51,16 +51,32 @@ def list_jobs():
     }
 
 
-def run(names, size, list_jobs=list_jobs):
-    steps = [Step("check", name) for name in names]
-    with Supervisor(list_jobs, time.time() + 300, Timeouts(execution=0.2)) as supervisor:
-        supervisor.size = size
-        supervisor.run(steps)
-    return steps
+@pytest.fixture(scope="module")
+def run():
+    """A function that runs steps by name. Tests share its two workers, which are slow to start."""
+    with Supervisor(list_jobs, time.time() + 3600, Timeouts(execution=0.2)) as supervisor:
+        supervisor.size = 2
+
+        def run(*names):
+            supervisor.run(steps := [Step("check", name) for name in names])
+            return steps
+
+        yield run
 
 
-def test_a_step_goes_on_without_each_part_that_failed():
-    (step,) = run(["faulty"], size=1)
+def test_workers_prepare_side_by_side_and_time_alone(run):
+    quick, slow = (step.result["spans"] for step in run("quick", "slow"))
+    overlapping = {
+        (kind, other_kind)
+        for kind, (start, end) in quick
+        for other_kind, (other_start, other_end) in slow
+        if start < other_end and other_start < end
+    }
+    assert overlapping == {(False, False)}
+
+
+def test_a_step_goes_on_without_each_part_that_failed(run):
+    (step,) = run("faulty")
     assert (step.status, step.result, step.unfinished) == ("failed", {"last": 7}, 0)
     expected = {
         "crashes": ["killed by SIGSEGV", "last words", "in crash"],
@@ -73,20 +89,10 @@ def test_a_step_goes_on_without_each_part_that_failed():
         assert [text for text in texts if text not in step.failures[part]] == []
 
 
-def test_workers_prepare_side_by_side_and_time_alone():
-    quick, slow = (step.result["spans"] for step in run(["quick", "slow"], size=2))
-    overlapping = {
-        (kind, other_kind)
-        for kind, (start, end) in quick
-        for other_kind, (other_start, other_end) in slow
-        if start < other_end and other_start < end
-    }
-    assert overlapping == {(False, False)}
-
-
-def test_no_step_is_blamed_if_workers_cannot_start():
+def test_no_step_is_blamed_if_workers_cannot_start(monkeypatch):
+    monkeypatch.setattr(f"{Supervisor.__module__}._MAX_FAILED_STARTS", 1)
     step = Step("check", "quick")
     supervisor = Supervisor(functools.partial(int, "no driver"), time.time() + 300, Timeouts())
     with supervisor, pytest.raises(CannotStart, match="no driver"):
         supervisor.run([step])
-    assert (step.status, step.failures.get(WHOLE_STEP)) == ("not tried", None)
+    assert (step.status, step.failures) == ("not tried", {})
