@@ -103,7 +103,8 @@ def indexer_scores(
 
     Args:
         q: The queries, `[B, Sq, H, head_dim]`, of any float dtype. If they are FP8 codes, multiply
-            `weights` by their scales.
+            `weights` by their scales. With FP8 keys too, the GPU kernel then uses FP8 tensor cores,
+            whose sums keep only about 14 bits.
         weights: The weight of each head, `[B, Sq, H]`, of any float dtype.
         cache: The keys.
         block_table: Integers `[B, blocks]`. Entries beyond a sequence's length may hold anything.
@@ -166,7 +167,7 @@ def lightning_indexer(
         compress_ratio: How many tokens each cached key stands for.
         residual: How many tokens have not been compressed into a key yet, as in `indexer_scores`.
         implementation: None to choose automatically, or "reference", "xla", "pallas_gpu", ...
-            A GPU or TPU kernel computes only the scores, and XLA selects from them.
+            XLA selects from the scores of a TPU kernel, and of a GPU kernel if `top_k` > 8192.
 
     Returns:
         int32 `[B, Sq, top_k]`: positions in the sequence, not slots. The best comes first, and on

@@ -247,6 +247,9 @@ def select(
     arguments: ScoreArguments[jax.Array], *, options: ScoreOptions, top_k: int, request: Request
 ) -> jax.Array:
     """int32 [B, Sq, top_k]: the positions of the best scores, a piece of the queries at a time."""
+    # Naming the GPU kernel of the scores must not limit `top_k`.
+    is_too_large = top_k_kernels.is_too_large(request, top_k)
+    selection = Request(None) if is_too_large else request.for_step(BEST_POSITIONS)
 
     def run(arguments: ScoreArguments[jax.Array]) -> jax.Array:
         operands = lax.stop_gradient(_operands(arguments, options))
@@ -254,7 +257,7 @@ def select(
         def select_piece(_: None, piece: Piece) -> tuple[None, jax.Array]:
             (q, weights, limits), table = piece.by_query, piece.by_sequence
             part = operands._replace(q=q, weights=weights, block_table=table, limits=limits)
-            scores, selection = _scores(part, options, request), request.for_step(BEST_POSITIONS)
+            scores = _scores(part, options, request)
             return None, compute(BEST_POSITIONS, selection, scores, limits, top_k=top_k)
 
         pieces = _selection_pieces(operands, options.block_size, request)

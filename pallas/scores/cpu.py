@@ -17,6 +17,7 @@ from jax_ascend_ops.pallas.backends.cpu import loops, primitives, product, trans
 from jax_ascend_ops.pallas.backends.cpu.launch import Stage, View, launch
 from jax_ascend_ops.pallas.broadcasting import split
 from jax_ascend_ops.pallas.compat import pl
+from jax_ascend_ops.pallas.scores.operands import PagedScoreOperands
 from jax_ascend_ops.pallas.scores.tiling import CpuScoreTiling
 from jax_ascend_ops.pallas.tiling import ceil_div
 
@@ -35,26 +36,6 @@ class Decoding(NamedTuple):
     bits: int
     codes: Callable[[jax.Array], jax.Array]
     scales: Callable[[jax.Array], jax.Array]
-
-
-class PagedScoreOperands(NamedTuple):
-    """The kernel's arrays. Inside the kernel they are Refs.
-
-    Attributes:
-        q: float32 [B, Sq, H, d].
-        weights: float32 [B, Sq, H].
-        codes: uint8 [slots, bytes]. The kernel sees them as words of 32 bits.
-        scales: [slots, groups].
-        block_table: int32 [B, blocks], of any value.
-        limits: int32 [B, Sq], how many keys each query sees.
-    """
-
-    q: Any
-    weights: Any
-    codes: Any
-    scales: Any
-    block_table: Any
-    limits: Any
 
 
 def score_keys(

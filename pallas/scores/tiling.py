@@ -18,11 +18,19 @@ from jax_ascend_ops.pallas.tiling import (
 
 _CPU_QUERY_BYTES = 2**18  # The queries of a block should stay in the second-level cache.
 GPU_TILE_KEYS = 64  # The rows of one wgmma.
-_GPU_SHARED_BYTES = 110 * 1024  # Two blocks of this size fit on a multiprocessor.
+GPU_STEP_KEYS = 128  # The keys in one stage of shared memory.
+# The most shared memory with which three blocks fit on a multiprocessor, or two, or one.
+_GPU_SHARED_BYTES = 74 * 1024, 112 * 1024, 225 * 1024
+_GPU_LONGEST_SPAN, _GPU_SHORTEST_SPAN = 4096, 256
+_GPU_BLOCKS = 6  # For each multiprocessor, so that sequences of unequal lengths even out.
 _TPU_MAX_PAGES = 2**17  # The page numbers must fit in scalar memory.
 
 CPU_SWEEP = ({"queries": 4}, {"queries": 32}, {"keys": 4096})
-GPU_SWEEP = ({"keys": 128}, {"keys": 256}, {"keys": 512})
+GPU_SWEEP = (
+    *({"keys": keys} for keys in (128, 256, 512, 1024, 4096)),
+    {"stages": 2},
+    {"queries": 2},
+)
 TPU_SWEEP = ({"keys": 256}, {"keys": 1024})
 
 
@@ -34,7 +42,8 @@ class ScoreExtents(NamedTuple):
         keys: How many keys the block table can address for each sequence.
         block_size: The number of slots in a block of the cache.
         groups: How many scales each key has.
-        pieces: How many bfloat16 numbers it takes to hold an element of a query exactly.
+        pieces: How many numbers a GPU or TPU kernel splits an element of a query into.
+        piece_bytes: The size of each.
     """
 
     batch: int
@@ -45,6 +54,7 @@ class ScoreExtents(NamedTuple):
     block_size: int
     groups: int
     pieces: int
+    piece_bytes: int = 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -62,6 +72,13 @@ class ScoreTiling(Tiling):
     keys: int
     queries: int
     heads: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class GpuScoreTiling(ScoreTiling):
+    """Adds the number of `stages`, of 128 keys each, that a block has in shared memory."""
+
+    stages: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -108,8 +125,25 @@ def _require_supported(extents: ScoreExtents, block_multiple: int) -> None:
         )
 
 
-def gpu_tiling(extents: ScoreExtents, *, keys: int = 512) -> ScoreTiling:
-    """A block holds one query and its whole span of keys in shared memory."""
+def _queries_in_registers(extents: ScoreExtents) -> int:
+    """How many queries' weights a thread can hold, beside two tiles of sums and of widened keys."""
+    widens_keys = extents.piece_bytes > 1
+    if extents.groups > 1:  # That takes a third tile of sums, and more scales.
+        return 1 if widens_keys else 2
+    if not widens_keys:
+        return 4
+    return 3 if extents.width <= 128 else 1
+
+
+def gpu_tiling(
+    extents: ScoreExtents,
+    multiprocessors: int,
+    *,
+    keys: int | None = None,
+    queries: int = 4,
+    stages: int = 4,
+) -> GpuScoreTiling:
+    """`queries` and `stages` are upper limits, which registers and shared memory may lower."""
     _require_supported(extents, block_multiple=8)
     if extents.width not in (64, 128, 256):
         raise Declined(f"a key must have 64, 128 or 256 elements; got {extents.width}")
@@ -119,18 +153,24 @@ def gpu_tiling(extents: ScoreExtents, *, keys: int = 512) -> ScoreTiling:
         )
     if extents.heads > 64:
         raise Declined(f"a query must have at most 64 heads, to fit on chip; got {extents.heads}")
-    heads = round_up(extents.heads, 8)
-    query_bytes = 2 * extents.pieces * heads * extents.width
-    while keys and query_bytes + keys * extents.width > _GPU_SHARED_BYTES:
-        keys //= 2
-    keys = min(keys, round_up(extents.keys, GPU_TILE_KEYS))
-    if keys < GPU_TILE_KEYS:
-        raise Declined(
-            f"a query and {GPU_TILE_KEYS} keys must fit in {_GPU_SHARED_BYTES} bytes of shared "
-            f"memory; got a query of {extents.heads} x {extents.width}, in {query_bytes} bytes"
-        )
+    require_elements(extents.keys + (stages + 1) * GPU_STEP_KEYS, "keys")
+    heads, stage_bytes = round_up(extents.heads, 8), GPU_STEP_KEYS * extents.width
+    query_bytes = extents.pieces * extents.piece_bytes * heads * extents.width
+
+    fitting = (_GPU_SHARED_BYTES[1] - 2 * stage_bytes) // query_bytes
+    queries = max(min(queries, fitting, _queries_in_registers(extents)), 1)
+    query_tiles = ceil_div(extents.queries, queries)
+    queries = ceil_div(extents.queries, query_tiles)
+
+    if keys is None:
+        work = extents.batch * query_tiles * extents.keys
+        keys = power_of_two_within(work // (_GPU_BLOCKS * multiprocessors))
+        keys = min(max(keys, _GPU_SHORTEST_SPAN), _GPU_LONGEST_SPAN)
+    keys = round_up(min(keys, extents.keys), GPU_STEP_KEYS)
+    rooms = ((size - queries * query_bytes) // stage_bytes for size in _GPU_SHARED_BYTES)
+    stages = min(stages, keys // GPU_STEP_KEYS, next(room for room in rooms if room >= 2))
     page = math.gcd(extents.block_size, GPU_TILE_KEYS)
-    return ScoreTiling(page=page, keys=keys, queries=1, heads=heads)
+    return GpuScoreTiling(page=page, keys=keys, queries=queries, heads=heads, stages=stages)
 
 
 def tpu_tiling(extents: ScoreExtents, *, keys: int = 512) -> ScoreTiling:

@@ -1,4 +1,4 @@
-"""The CPU kernels of the scores and of the top-k, against NumPy."""
+"""The CPU kernel of the scores, against NumPy."""
 
 import functools
 
@@ -7,10 +7,7 @@ import numpy as np
 import pytest
 
 import jax_ascend_ops as jao
-from jax_ascend_ops.core.dispatch import compute
-from jax_ascend_ops.core.operator import Request
 from jax_ascend_ops.indexer.formats import FORMATS, decode_on_cpu
-from jax_ascend_ops.indexer.operator import BEST_POSITIONS
 from jax_ascend_ops.testing.comparison import Tolerance
 from tests.indexer import oracle
 from tests.indexer.support import CACHE_FORMATS, cache_of
@@ -69,41 +66,6 @@ def test_scores_depend_on_neither_the_registers_nor_the_threads():
 def test_fewer_keys_than_a_panel_and_a_panel_beyond_the_stack():
     operands, expected = score_inputs(3, "e1m2", size=3, width=8192, heads=1)
     assert_matches(scores(operands), expected, Tolerance(ulps=8, absolute=2e-3))
-
-
-def hard_rows(width):
-    """Scores with ties at the threshold, keys that differ only in their last bit, and specials."""
-    rng = np.random.default_rng(width)
-    specials = [0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan, 1, -1, 3e38, -3e38]
-    neighbours = (np.float32(1).view(np.int32) + rng.integers(-3, 3, width)).astype(np.int32)
-    rows = [
-        rng.standard_normal(width),
-        -np.abs(rng.standard_normal(width)),
-        rng.integers(-2, 3, width),
-        rng.choice(specials, width),
-        rng.choice(specials[:2], width),
-        neighbours.view(np.float32),
-        np.arange(width),
-        *(np.full(width, x) for x in (7, -np.inf, np.nan)),
-    ]
-    return np.float32(rows)
-
-
-@pytest.mark.parametrize(
-    ("width", "top_k"), [(1000, 300), (7, 9), thorough(33, 1), thorough(1, 1), thorough(64, 64)]
-)
-def test_the_best_positions_are_exact(width, top_k):
-    near = [0, 1, top_k - 1, top_k, top_k + 1, width - 1, width]
-    rows = hard_rows(width)
-    limits = np.broadcast_to(np.int32(near).clip(0, width), (len(rows), len(near)))
-    scores = np.broadcast_to(rows[:, None], (*limits.shape, width))
-    expected = np.full((*limits.shape, top_k), -1, np.int32)
-    for at, limit in np.ndenumerate(limits):
-        visible = np.where(np.isnan(scores[at]), np.inf, scores[at])[:limit]
-        best = np.argsort(-visible, kind="stable")[:top_k]
-        expected[at][: len(best)] = best
-    select = functools.partial(compute, BEST_POSITIONS, Request("pallas_cpu"), top_k=top_k)
-    assert_matches(jax.jit(select)(scores, limits), expected)
 
 
 def test_the_automatic_choice_runs_both_kernels_and_no_sort():

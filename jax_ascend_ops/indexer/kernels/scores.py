@@ -1,7 +1,7 @@
 """Connects the scores to their Pallas kernels."""
 
 import functools
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,13 @@ from jax_ascend_ops.pallas.scores import cpu as cpu_scores
 from jax_ascend_ops.pallas.scores import gpu as gpu_scores
 from jax_ascend_ops.pallas.scores import tiling as score_tiling
 from jax_ascend_ops.pallas.scores import tpu as tpu_scores
-from jax_ascend_ops.pallas.scores.operands import ScoreOperands
+from jax_ascend_ops.pallas.scores.operands import PagedScoreOperands, ScoreOperands
 from jax_ascend_ops.pallas.scores.tiling import ScoreTiling
-from jax_ascend_ops.pallas.tiling import Declined, Tiling, ceil_div, round_up
+from jax_ascend_ops.pallas.tiling import Declined, ceil_div, require_elements, round_up
 
-# The scores' GPU and TPU kernels multiply in bfloat16 and still get exact products. Every 8-bit
-# code is exact in bfloat16, each query is split into bfloat16 pieces that add up to it, and a key's
-# scale is applied only after the products are summed.
+# The GPU and TPU kernels multiply in 16 bits or fewer and still get exact products. Every 8-bit
+# code is exact in bfloat16 and in float16, a wider query is split into bfloat16 pieces that add up
+# to it, and a key's scale is applied only after the products are summed.
 
 
 def _piece_count(dtype: np.dtype) -> int:
@@ -46,21 +46,9 @@ def _split_into_bfloat16(q: jax.Array) -> jax.Array:
     return jnp.stack(pieces).astype(jnp.bfloat16)
 
 
-def _score_tiling(
-    make_tiling: Callable[..., Tiling],
-    device: Device,
-    operands: ScoreInputs[ArrayType],
-    *,
-    quantiser: Quantiser,
-    block_size: int,
-    **knobs: int,
-) -> Tiling:
-    if device.platform == "cuda" and not device.is_hopper:
-        raise Declined(f"it needs a Hopper GPU, for wgmma and TMA; got {device.kind}")
-    if device.platform != "cpu" and quantiser.codes_per_byte != 1:
-        raise Declined(f"the cache must hold 8-bit codes; got {quantiser.element_format}")
+def _extents(operands: ScoreInputs[ArrayType], block_size: int) -> score_tiling.ScoreExtents:
     batch, queries, heads, width = operands.q.shape
-    extents = score_tiling.ScoreExtents(
+    return score_tiling.ScoreExtents(
         batch=batch,
         queries=queries,
         heads=heads,
@@ -70,10 +58,86 @@ def _score_tiling(
         groups=operands.scales.shape[1],
         pieces=_piece_count(operands.q.dtype),
     )
-    return make_tiling(extents, **knobs)
 
 
-def _kernel_operands(
+def _require_8_bit_codes(quantiser: Quantiser) -> None:
+    if quantiser.codes_per_byte != 1:
+        raise Declined(f"the cache must hold 8-bit codes; got {quantiser.element_format}")
+
+
+def _gpu_product_dtype(q_dtype: np.dtype, quantiser: Quantiser) -> np.dtype:
+    """The dtype in which wgmma reads the queries."""
+    both_are_fp8 = q_dtype in FP8_DTYPES.values() and quantiser.element_format in FP8_DTYPES
+    return q_dtype if both_are_fp8 or q_dtype == jnp.float16 else np.dtype(jnp.bfloat16)
+
+
+def _gpu_tiling(
+    device: Device,
+    operands: ScoreInputs[ArrayType],
+    *,
+    quantiser: Quantiser,
+    block_size: int,
+    **knobs: int,
+) -> score_tiling.GpuScoreTiling:
+    if not device.is_hopper:
+        raise Declined(f"it needs a Hopper GPU, for wgmma and TMA; got {device.kind}")
+    _require_8_bit_codes(quantiser)
+    require_elements(operands.scales.size, "scales")
+    extents = _extents(operands, block_size)
+    if (dtype := _gpu_product_dtype(operands.q.dtype, quantiser)) == operands.q.dtype:
+        extents = extents._replace(pieces=1, piece_bytes=dtype.itemsize)
+    return score_tiling.gpu_tiling(extents, device.multiprocessors, **knobs)
+
+
+def _scores_on_gpu(
+    tiling: score_tiling.GpuScoreTiling,
+    operands: ScoreInputs[jax.Array],
+    *,
+    quantiser: Quantiser,
+    block_size: int,
+    interpret: bool,
+) -> jax.Array:
+    if interpret:
+        meshes.require_one_device_to_interpret_barriers()
+    q, weights, codes, *others = operands
+    dtype, padding = _gpu_product_dtype(q.dtype, quantiser), (0, tiling.heads - q.shape[2])
+    q = q[:, :, None] if q.dtype == dtype else jnp.moveaxis(_split_into_bfloat16(q), 0, 2)
+    q = jnp.pad(q, ((0, 0), (0, 0), (0, 0), padding, (0, 0)))
+    weights = jnp.pad(weights, ((0, 0), (0, 0), padding))
+    fp8 = FP8_DTYPES.get(quantiser.element_format)
+
+    def widen(codes: jax.Array) -> jax.Array:
+        if fp8 is None:
+            return quantiser.decode_codes(codes).astype(dtype)
+        # Hopper converts FP8 in hardware, but only to float16.
+        halves = lax.bitcast_convert_type(codes, fp8).astype(jnp.float16)
+        return halves if dtype == jnp.float16 else halves.astype(jnp.float32).astype(dtype)
+
+    arithmetic = gpu_scores.Arithmetic(
+        codes=widen,
+        tabulates_codes=fp8 is None,
+        scales=quantiser.decode_scales,
+        terms=lambda logits, weights: jnp.maximum(logits, 0) * weights,
+    )
+    if fp8 is not None and dtype.itemsize == 1:
+        arithmetic, codes = arithmetic._replace(codes=None), lax.bitcast_convert_type(codes, fp8)
+    arrays = PagedScoreOperands(q, weights, codes, *others)
+    return gpu_scores.score_keys(arithmetic, tiling, arrays, block_size, interpret=interpret)
+
+
+def _tpu_tiling(
+    device: Device,
+    operands: ScoreInputs[ArrayType],
+    *,
+    quantiser: Quantiser,
+    block_size: int,
+    **knobs: int,
+) -> ScoreTiling:
+    _require_8_bit_codes(quantiser)
+    return score_tiling.tpu_tiling(_extents(operands, block_size), **knobs)
+
+
+def _tpu_operands(
     tiling: ScoreTiling, operands: ScoreInputs[jax.Array], quantiser: Quantiser, block_size: int
 ) -> ScoreOperands[jax.Array]:
     """Pads and splits the queries, turns blocks into pages, and gathers the keys' scales."""
@@ -104,28 +168,31 @@ def _kernel_operands(
     )
 
 
-def _scores(
+def _scores_on_tpu(
     tiling: ScoreTiling,
     operands: ScoreInputs[jax.Array],
     *,
-    on_gpu: bool,
     quantiser: Quantiser,
     block_size: int,
     interpret: bool,
 ) -> jax.Array:
-    if interpret and on_gpu:
-        meshes.require_one_device_to_interpret_barriers()
-
     def decode(codes: jax.Array) -> jax.Array:
-        if on_gpu and quantiser.element_format in FP8_DTYPES:  # Hopper converts FP8 in hardware.
-            typed = lax.bitcast_convert_type(codes, FP8_DTYPES[quantiser.element_format])
-            return typed.astype(jnp.float32).astype(jnp.bfloat16)
         return quantiser.decode_codes(codes).astype(jnp.bfloat16)
 
-    score_keys = gpu_scores.score_keys if on_gpu else tpu_scores.score_keys
-    padded = _kernel_operands(tiling, operands, quantiser, block_size)
-    scores = score_keys(decode, tiling, padded, interpret=interpret)
+    padded = _tpu_operands(tiling, operands, quantiser, block_size)
+    scores = tpu_scores.score_keys(decode, tiling, padded, interpret=interpret)
     return scores[:, : operands.q.shape[1], : operands.block_table.shape[1] * block_size]
+
+
+def _cpu_tiling(
+    device: Device,
+    operands: ScoreInputs[ArrayType],
+    *,
+    quantiser: Quantiser,
+    block_size: int,
+    **knobs: Any,
+) -> score_tiling.CpuScoreTiling:
+    return score_tiling.cpu_tiling(_extents(operands, block_size), **knobs)
 
 
 def _scores_on_cpu(
@@ -137,25 +204,16 @@ def _scores_on_cpu(
 ) -> jax.Array:
     decode = functools.partial(decode_on_cpu, quantiser.element_format)
     decoding = cpu_scores.Decoding(8 // quantiser.codes_per_byte, decode, quantiser.decode_scales)
-    arrays = cpu_scores.PagedScoreOperands(operands.q.astype(jnp.float32), *operands[1:])
+    arrays = PagedScoreOperands(operands.q.astype(jnp.float32), *operands[1:])
     return cpu_scores.score_keys(decoding, tiling, arrays, block_size)
 
 
 SCORES = {
-    "cpu": Backend(
-        functools.partial(_score_tiling, score_tiling.cpu_tiling),
-        _scores_on_cpu,
-        score_tiling.CPU_SWEEP,
-    ),
-    "cuda": Backend(
-        functools.partial(_score_tiling, score_tiling.gpu_tiling),
-        functools.partial(_scores, on_gpu=True),
-        score_tiling.GPU_SWEEP,
-        "XLA calls a vendor matmul, and the kernel has not been measured to be faster",
-    ),
+    "cpu": Backend(_cpu_tiling, _scores_on_cpu, score_tiling.CPU_SWEEP),
+    "cuda": Backend(_gpu_tiling, _scores_on_gpu, score_tiling.GPU_SWEEP),
     "tpu": Backend(
-        functools.partial(_score_tiling, score_tiling.tpu_tiling),
-        functools.partial(_scores, on_gpu=False),
+        _tpu_tiling,
+        _scores_on_tpu,
         score_tiling.TPU_SWEEP,
         "the kernel has only been interpreted, and never compiled for a TPU",
     ),
