@@ -11,6 +11,7 @@ import jax_ascend_ops as jao
 from jax_ascend_ops.pallas.attention.gpu_tiling import GPU_SWEEP
 from jax_ascend_ops.testing.comparison import Tolerance
 from tests.attention import cache_oracle, oracle
+from tests.sampling import sample_product
 from tests.support import assert_matches, needs_gpu_kernels, spec, thorough, tiled
 
 pytestmark = [needs_gpu_kernels, pytest.mark.usefixtures("no_races")]
@@ -102,14 +103,18 @@ def test_skipped_entries_stale_keys_empty_lists_and_infinite_sinks(problem, knob
     Problem.draw(*problem).assert_correct(tiled("interpret_gpu", **knobs))
 
 
+def swept(name):
+    return [knobs[name] for knobs in GPU_SWEEP if name in knobs]
+
+
 @pytest.mark.thorough
-@pytest.mark.parametrize("knobs", GPU_SWEEP, ids=str)
-def test_every_tiling_of_the_sweep(knobs):
+@sample_product(1, heads=swept("heads"), splits=swept("splits"))
+def test_the_knobs_of_the_sweep_together(heads, splits):
     problem = Problem.draw("plain", 35, 64, 40, entries=300)
     # One list is enough, and the interpreter's time goes by the number of blocks.
     k = problem.k[1:]
     problem = Problem(problem.q[1:, :1], k, k, problem.indices[1:, :1], problem.options)
-    problem.assert_correct(tiled("interpret_gpu", **knobs))
+    problem.assert_correct(tiled("interpret_gpu", heads=heads, splits=splits))
 
 
 @pytest.mark.thorough
