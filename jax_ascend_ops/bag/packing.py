@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ascend_ops.core import floats
+from jax_ascend_ops.core import division, floats
 from jax_ascend_ops.core.types import Array, Extent
 
 BITS = (8, 4, 2)
@@ -105,7 +105,8 @@ class Packing:
 
 def _divide_on_device(x: jax.Array, divisor: jax.Array) -> jax.Array:
     # The barrier keeps XLA from turning the quotient into a product with a reciprocal.
-    return lax.div(*lax.optimization_barrier((x, divisor)))
+    x, divisor = lax.optimization_barrier((x, divisor))
+    return lax.platform_dependent(x, divisor, cuda=division.divide_on_gpu, default=lax.div)
 
 
 def _to_float16_on_host(x: Array) -> Array:

@@ -59,8 +59,8 @@ class QuantizedTable:
         """Quantises each row between its own minimum and maximum.
 
         Values that are known are quantised on the host, which gives PyTorch's bytes on any device.
-        Traced ones are quantised by XLA, which flushes subnormals to zero, and on an accelerator
-        may round a quotient differently.
+        Traced ones are quantised by XLA, which flushes subnormals to zero, and on a TPU may round
+        a quotient differently.
 
         Args:
             weight: [V, D] in any float dtype, which is converted to float32 first. D must fill

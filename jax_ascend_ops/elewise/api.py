@@ -9,6 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jax_ascend_ops.core.casts import is_float, widen
+from jax_ascend_ops.core.division import divide
 from jax_ascend_ops.core.floats import accumulator_dtype, round_to_float16
 from jax_ascend_ops.core.implementations import ImplementationName
 from jax_ascend_ops.core.infer_shapes import with_shape_rule
@@ -562,7 +563,7 @@ def _lowest_code(min_neg_127: object) -> int:
 def _scalar_factor(scale: jax.Array, *, in_float16: bool, inverted: bool) -> jax.Array:
     """What x is multiplied by, given a scale of one element: the scale or its reciprocal."""
     factor = widen(lax.stop_gradient(scale).reshape(()))
-    factor = 1 / factor if inverted else factor
+    factor = divide(jnp.ones_like(factor), factor) if inverted else factor
     if not in_float16:
         return factor
     return jnp.where(_survives_float16(factor), round_to_float16(factor), factor)

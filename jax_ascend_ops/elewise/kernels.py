@@ -1,11 +1,12 @@
 """Connects the Elewise formulas to the `map` and `row_quantise` kernels in pallas/."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import numpy as np
 
-from jax_ascend_ops.core import casts
+from jax_ascend_ops.core import casts, division, floats
 from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.operator import NOT_COMPILED_FOR_TPU, Backend, Knobs
 from jax_ascend_ops.core.types import ArrayType
@@ -25,14 +26,18 @@ from jax_ascend_ops.pallas.tiling import Tiling
 _XLA_FUSES_IT = "XLA can fuse this operation with others, and the kernel was not measured faster"
 
 
-def pointwise(function: Pointwise) -> dict[str, Backend]:
+def pointwise(function: Pointwise, *, takes_divide: bool) -> dict[str, Backend]:
     """The kernels of an elementwise operator, by platform."""
+    on_gpu, on_tpu = (
+        Pointwise(functools.partial(function.general, divide=divide)) if takes_divide else function
+        for divide in (division.divide_on_gpu, floats.divide)
+    )
     accelerators = {
         "cuda": _accelerator_map(
-            function, map_tiling.gpu_map, map_gpu.map_tiles, map_tiling.GPU_SWEEP, has_float16=True
+            on_gpu, map_tiling.gpu_map, map_gpu.map_tiles, map_tiling.GPU_SWEEP, has_float16=True
         ),
         "tpu": _accelerator_map(
-            function, map_tiling.tpu_map, map_tpu.map_tiles, map_tiling.TPU_SWEEP, has_float16=False
+            on_tpu, map_tiling.tpu_map, map_tpu.map_tiles, map_tiling.TPU_SWEEP, has_float16=False
         ),
     }
     # On a CPU, a kernel beats XLA only by branching for each tile, so it needs a shortcut.
@@ -101,6 +106,8 @@ def _row_kernel(
     quantise_rows: Callable[..., Sequence[jax.Array]],
     sweep: Sequence[Knobs],
     reason_to_avoid: str | None = None,
+    *,
+    on_gpu: bool = False,
 ) -> Backend:
     def make_tiling(device: Device, x: ArrayType, *, asymmetric: bool, **knobs: int) -> Tiling:
         return tiling_of(x, **knobs)
@@ -108,7 +115,8 @@ def _row_kernel(
     def run(
         tiling: Tiling, x: jax.Array, *, asymmetric: bool, **options: bool
     ) -> tuple[jax.Array, ...]:
-        codes, *parameters = quantise_rows(DynamicQuantiser(asymmetric), tiling, x, **options)
+        quantiser = DynamicQuantiser(asymmetric, on_gpu)
+        codes, *parameters = quantise_rows(quantiser, tiling, x, **options)
         return codes.reshape(x.shape), *(each.reshape(x.shape[:-1]) for each in parameters)
 
     return Backend(make_tiling, run, sweep, reason_to_avoid)
@@ -116,7 +124,9 @@ def _row_kernel(
 
 DYNAMIC_QUANT = {
     "cpu": _row_kernel(row_tiling.cpu_rows, row_cpu.quantise_rows, row_tiling.CPU_SWEEP),
-    "cuda": _row_kernel(row_tiling.gpu_rows, row_gpu.quantise_rows, row_tiling.GPU_SWEEP),
+    "cuda": _row_kernel(
+        row_tiling.gpu_rows, row_gpu.quantise_rows, row_tiling.GPU_SWEEP, on_gpu=True
+    ),
     "tpu": _row_kernel(
         row_tiling.tpu_rows, row_tpu.quantise_rows, row_tiling.TPU_SWEEP, NOT_COMPILED_FOR_TPU
     ),

@@ -12,7 +12,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
-from jax_ascend_ops.core import floats, meshes
+from jax_ascend_ops.core import division, meshes
 from jax_ascend_ops.core.dispatch import compute
 from jax_ascend_ops.core.implementations import REFERENCE, ImplementationName
 from jax_ascend_ops.core.inputs import keeping_64_bits
@@ -64,19 +64,22 @@ def _pointwise(
     *,
     shortcut: Shortcut | None = None,
     xla_path: Backend | None = None,
+    takes_divide: bool = False,
 ) -> Operator:
     """An elementwise operator. Its attributes are the result's `dtype` and the formulas' keywords.
 
     Args:
         formula: What the kernels compute, and XLA too unless there is an `xla_path`.
         shortcut: A cheaper version of `formula` for the kernels.
+        takes_divide: Whether `formula` takes the platform's division, as the keyword `divide`.
     """
+    for_xla = functools.partial(formula, divide=division.divide) if takes_divide else formula
     return Operator(
         name=name,
         result_types=_pointwise_type,
         reference=_on_whole_arrays(reference_formula),
-        xla=xla_path or Backend.untiled(_on_whole_arrays(formula)),
-        kernels=kernels.pointwise(Pointwise(formula, shortcut)),
+        xla=xla_path or Backend.untiled(_on_whole_arrays(for_xla)),
+        kernels=kernels.pointwise(Pointwise(formula, shortcut), takes_divide=takes_divide),
         fold_batch=_fold_batch,
         tuning_key=TuningKey(stored_names={"in_float16": "in_half"}),
     )
@@ -107,16 +110,18 @@ NEG = _pointwise("neg", reference.neg, in_32_bits(negate))
 ADD = _pointwise("add", reference.add, add)
 SUB = _pointwise("sub", reference.sub, sub)
 MUL = _pointwise("mul", reference.mul, mul)
-REALDIV = _pointwise("realdiv", reference.realdiv, in_32_bits(floats.divide))
+REALDIV = _pointwise(
+    "realdiv", reference.realdiv, in_32_bits(lambda x, y, divide: divide(x, y)), takes_divide=True
+)
 LESS = _pointwise("less", reference.less, exact_comparison(lt))
 GREATER = _pointwise("greater", reference.greater, exact_comparison(gt))
 EQUAL = _pointwise("equal", reference.equal, exact_comparison(eq))
 LOGICAL_NOT = _pointwise("logical_not", reference.logical_not, lambda x: x == 0)
 LOGICAL_AND = _pointwise("logical_and", reference.logical_and, lambda x, y: (x != 0) & (y != 0))
 LOGICAL_OR = _pointwise("logical_or", reference.logical_or, lambda x, y: (x | y) != 0)
-QUANT = _pointwise("quant", reference.quantise, in_32_bits(quantisers.quantise))
+QUANT = _pointwise("quant", reference.quantise, in_32_bits(quantisers.quantise), takes_divide=True)
 QUANT_PER_CHANNEL = _pointwise(
-    "quant_per_channel", reference.quantise, in_32_bits(quantisers.quantise)
+    "quant_per_channel", reference.quantise, in_32_bits(quantisers.quantise), takes_divide=True
 )
 DEQUANT_PER_CHANNEL = _pointwise("dequant_per_channel", reference.dequantise, quantisers.dequantise)
 DYNAMIC_QUANT = Operator(

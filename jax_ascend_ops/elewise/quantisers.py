@@ -12,6 +12,7 @@ import numpy as np
 
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.casts import widen
+from jax_ascend_ops.core.division import Divide, divide_on_gpu
 from jax_ascend_ops.pallas.row_quantise.arithmetic import RowParameters
 
 _FLOAT16_MAX = 65504.0
@@ -24,6 +25,7 @@ def quantise(
     scale: jax.Array,
     offset: jax.Array | None = None,
     *,
+    divide: Divide,
     divides: bool,
     in_float16: bool,
     lowest: int,
@@ -31,12 +33,13 @@ def quantise(
     """The int8 codes of x · scale + offset, for operands of at least 32 bits.
 
     Args:
+        divide: The platform's division.
         divides: Whether to use x / scale instead.
         in_float16: Whether each step is rounded to float16.
         lowest: The lowest code, -128 or -127.
     """
     rounded = _round_to_float16_precision if in_float16 else _prevent_fma
-    value = rounded(floats.divide(x, scale) if divides else x * scale)
+    value = rounded(divide(x, scale) if divides else x * scale)
     if offset is not None:
         value = rounded(value + offset.astype(value.dtype))
     return _to_int8(value, lowest)
@@ -62,9 +65,13 @@ class DynamicQuantiser:
     """The `RowQuantising` of `dynamic_quant`: a scale for each row, and an offset if `asymmetric`.
 
     A symmetric row depends on max |x|, and an asymmetric one on max x and max -x.
+
+    Attributes:
+        on_gpu: Whether quotients must be corrected, since the platform only approximates them.
     """
 
     asymmetric: bool
+    on_gpu: bool = False
 
     @property
     def parameter_count(self) -> int:
@@ -90,18 +97,19 @@ class DynamicQuantiser:
     ) -> RowParameters:
         """`parameters`, given max |x|, or max x and max -x, as float32."""
         if minus_low is None:
-            return RowParameters([high * (1 / 127)], [_steps_per_unit(127, high)])
+            return RowParameters([high * (1 / 127)], [self._steps_per_unit(127, high)])
         # Huge extremes are halved, so that their sum and difference do not overflow. They are
         # compared one by one, because a T4 lacks the instruction for `maximum`.
         is_huge, one = (high >= 2.0**126) | (minus_low >= 2.0**126), jnp.ones_like(high)
         unit = jnp.where(is_huge, 0.5, one)
         high, minus_low, steps = high * unit, minus_low * unit, 255 * unit
         span, minus_middle = high + minus_low, (minus_low - high) * jnp.where(is_huge, one, 0.5)
-        factor = _steps_per_unit(steps, span)
+        factor = self._steps_per_unit(steps, span)
         offset = minus_middle * factor
         # A constant row has codes of 0, so only its offset can carry its value.
         is_constant = (span <= _MIN_ROW_RANGE) & (minus_middle != 0)
-        scale = jnp.where(is_constant, one, floats.divide(span, steps))
+        divide = divide_on_gpu if self.on_gpu else floats.divide
+        scale = jnp.where(is_constant, one, divide(span, steps))
         stored_offset = jnp.where(is_constant, minus_middle, offset)
         return RowParameters([scale, stored_offset], [factor, offset])
 
@@ -111,11 +119,12 @@ class DynamicQuantiser:
             value = _prevent_fma(value) + offset
         return _to_int8(value, -128, ties_away=True)
 
-
-def _steps_per_unit(steps: int | jax.Array, span: jax.Array) -> jax.Array:
-    """steps / span, or 0 for a constant row. It never divides by 0."""
-    has_range = span > _MIN_ROW_RANGE
-    return jnp.where(has_range, steps / jnp.where(has_range, span, 1), 0)
+    def _steps_per_unit(self, steps: int | jax.Array, span: jax.Array) -> jax.Array:
+        """steps / span, or 0 for a constant row. It never divides by 0."""
+        has_range = span > _MIN_ROW_RANGE
+        span = jnp.where(has_range, span, 1)
+        quotient = divide_on_gpu(jnp.float32(steps), span) if self.on_gpu else steps / span
+        return jnp.where(has_range, quotient, 0)
 
 
 def _to_int8(x: jax.Array, lowest: int, *, ties_away: bool = False) -> jax.Array:

@@ -11,6 +11,7 @@ from jax import lax
 
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.casts import is_float, widen
+from jax_ascend_ops.core.division import divide
 from jax_ascend_ops.core.floats import round_to_float16
 
 
@@ -52,7 +53,7 @@ def mul(x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def realdiv(x: jax.Array, y: jax.Array) -> jax.Array:
-    return floats.divide(widen(x), widen(y))
+    return divide(widen(x), widen(y))
 
 
 def less(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -91,7 +92,7 @@ def quantise(
     """round(clip(x · scale + offset)), or with x / scale. Each step is rounded separately."""
     rounded = round_to_float16 if in_float16 else _rounded_before_use
     x, scale = widen(x), widen(scale)
-    value = rounded(floats.divide(x, scale) if divides else x * scale)
+    value = rounded(divide(x, scale) if divides else x * scale)
     if offset is not None:
         value = rounded(value + offset.astype(value.dtype))
     return jnp.round(jnp.clip(value, lowest, 127))
@@ -119,7 +120,8 @@ def dynamic_quant(x: jax.Array, *, asymmetric: bool) -> tuple[jax.Array, ...]:
 
     def steps_per_unit(steps: float, span: jax.Array, least: float) -> jax.Array:
         # The inner `where` keeps a division by 0 out of the gradient.
-        return jnp.where(span > least, steps / jnp.where(span > least, span, 1), 0)
+        quotient = divide(jnp.asarray(steps, span.dtype), jnp.where(span > least, span, 1))
+        return jnp.where(span > least, quotient, 0)
 
     def to_int8(values: jax.Array) -> jax.Array:
         rounded = lax.round(values, lax.RoundingMethod.AWAY_FROM_ZERO)
@@ -135,7 +137,7 @@ def dynamic_quant(x: jax.Array, *, asymmetric: bool) -> tuple[jax.Array, ...]:
     factor = steps_per_unit(127.5, radius, 2.0**-119)
     offset = minus_middle * factor
     q = to_int8(_rounded_before_use(x * factor[..., None]) + offset[..., None])
-    scale = floats.divide(radius, jnp.full_like(radius, 127.5))
+    scale = divide(radius, jnp.full_like(radius, 127.5))
     is_constant = (radius <= 2.0**-119) & (minus_middle != 0)
     return q, jnp.where(is_constant, 1, scale), jnp.where(is_constant, minus_middle, offset)
 

@@ -110,20 +110,25 @@ class XlaDynamicQuantTiling(Tiling):
     Attributes:
         strategy: "float_max" reduces the values as float32. "integer_max" reduces their sort keys,
             because on a CPU XLA would first write a float32 copy of 16-bit rows to memory.
+        quotients: "corrected" on a GPU, whose own division is approximate.
     """
 
     strategy: Literal["float_max", "integer_max"]
+    quotients: Literal["corrected"] | None = None
 
 
 def _dynamic_quant_tiling(device: Device, x: ArrayType, **_: object) -> XlaDynamicQuantTiling:
     use_keys = device.platform == "cpu" and x.dtype.itemsize == 2 and is_static(x.shape[-1])
-    return XlaDynamicQuantTiling(strategy="integer_max" if use_keys else "float_max")
+    return XlaDynamicQuantTiling(
+        strategy="integer_max" if use_keys else "float_max",
+        quotients="corrected" if device.platform == "cuda" else None,
+    )
 
 
 def _dynamic_quant(
     tiling: XlaDynamicQuantTiling, x: jax.Array, *, asymmetric: bool
 ) -> tuple[jax.Array, ...]:
-    quantiser = DynamicQuantiser(asymmetric)
+    quantiser = DynamicQuantiser(asymmetric, on_gpu=tiling.quotients == "corrected")
     if tiling.strategy == "integer_max":
         parameters = quantiser.parameters(x.dtype, *map(max_of_rows, quantiser.sort_keys(x)))
     else:

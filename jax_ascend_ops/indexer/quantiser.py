@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ascend_ops.core import floats
+from jax_ascend_ops.core import division, floats
 from jax_ascend_ops.indexer.formats import (
     FORMATS,
     INF_BITS,
@@ -166,7 +166,7 @@ class Quantiser:
         """Converts cache bytes [..., bytes] and their scales [..., columns] to float32 [..., d]."""
         values = self.decode_codes(stored)
         if self.mode == STATIC:
-            return floats.divide(values, jnp.float32(self.x_scale))
+            return division.divide(values, jnp.float32(self.x_scale))
         if self.mode == ROW_SCALED:
             return values * scales
         return values * jnp.repeat(self.decode_scales(scales), MX_GROUP, axis=-1)
