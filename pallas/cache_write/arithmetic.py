@@ -27,3 +27,16 @@ class Quantising(Protocol):
 
     def codes(self, x: jax.Array, factor: jax.Array) -> jax.Array:
         """The code of each element, given its group's factor."""
+
+
+class Shortcut(Quantising, Protocol):
+    """A cheaper `Quantising` that gives the same bytes for most groups. The GPU kernel takes one.
+
+    Only the low byte of each of its codes counts, and they may be int8.
+    """
+
+    def table(self) -> jax.Array | None:
+        """If there is one, `codes` returns indices into this uint8 vector, which has the codes."""
+
+    def needs_general(self, amax: jax.Array) -> jax.Array:
+        """Whether the scale or the codes may be wrong for a group with this `amax`."""

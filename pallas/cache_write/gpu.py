@@ -1,140 +1,192 @@
-"""The cache write on a GPU.
+"""The cache write on a GPU. It needs neither shared memory nor barriers.
 
-A block quantises its tokens in registers and stages the codes and scales in shared memory. It then
-copies each token's row to its slot, in place.
+A few lanes of a warp share each key. They load it in strips, 8 elements for each lane, find its
+maxima by shuffles, and store the codes straight to the key's slot. They use the cheap arithmetic
+first. A warp with a key for which that would be wrong then loads that key again.
 """
 
+import dataclasses
 import functools
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_ascend_ops.pallas.backends.gpu import lanes
 from jax_ascend_ops.pallas.backends.gpu.launch import launch
-from jax_ascend_ops.pallas.backends.gpu.layouts import row_layout
-from jax_ascend_ops.pallas.cache_write.arithmetic import Quantising
-from jax_ascend_ops.pallas.cache_write.tiling import GpuWriteTiling
-from jax_ascend_ops.pallas.compat import pl, plgpu, store_row
-from jax_ascend_ops.pallas.tiling import round_up
-
-
-def _strip_layout(columns: int) -> Any:
-    """A layout of [32, columns] with four threads on a row, so a row maximum takes two shuffles."""
-    return plgpu.Layout.TILED(
-        plgpu.Tiling(((32, columns), (8, columns), (columns // 4,))),
-        warp_dims=(-5,),
-        lane_dims=(-3, -2),
-        vector_dim=-1,
-    )
+from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS
+from jax_ascend_ops.pallas.cache_write.arithmetic import Quantising, Shortcut
+from jax_ascend_ops.pallas.cache_write.gpu_vectors import look_up, store_codes, to_float32
+from jax_ascend_ops.pallas.cache_write.tiling import GPU_LANE_ELEMENTS, GpuWriteTiling
+from jax_ascend_ops.pallas.compat import pl
 
 
 def write_rows(
     quantising: Quantising,
+    shortcut: Shortcut,
     tiling: GpuWriteTiling,
     cache: jax.Array,
     scales: jax.Array | None,
-    planes: Sequence[jax.Array],
+    x: jax.Array,
     slots: jax.Array,
     *,
+    codes_per_byte: int,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
     """Stores the codes and scales of token t in row `slots[t]`, if the cache has such a row.
 
     Args:
-        cache: uint8 [slots, columns], with at least `bytes` columns.
+        cache: uint8 [slots, columns], with a column for each byte of codes at least.
         scales: uint8 or float32 [slots, columns], with a column for each group at least; or None
             if the mode stores none.
-        planes: For 8-bit codes, the keys [T, bytes]. For 4-bit codes two such arrays, of the
-            elements for the low and the high half of each byte.
+        x: The keys [T, width].
         slots: int32 [T].
     """
-    per_block, row_bytes = tiling.tokens_per_block, planes[0].shape[1]
-    tokens_to_store = min(per_block, round_up(slots.size, tiling.rows_in_flight))
-    if (missing := per_block - slots.size) > 0:
-        planes = [jnp.pad(plane, ((0, missing), (0, 0))) for plane in planes]
-        slots = jnp.pad(slots, (0, missing), constant_values=-1)
-    strip = 32 // len(planes)  # The bytes of 32 elements, which is one MX group.
-    strips = [pl.ds(start, strip) for start in range(0, row_bytes, strip)]
-    groups = [[each] for each in strips] if quantising.group else [strips]
-    layout = _strip_layout(strip)
-    staged_scale_dtype = (
-        jnp.float32 if scales is not None and scales.dtype == jnp.float32 else jnp.int32
-    )
     cache_ref = jax.new_ref(cache)
     scales_ref = None if scales is None else jax.new_ref(scales)
+    threads = lanes.Groups(tiling.lanes, interpret)
+    width, tokens_per_step = x.shape[1], GPU_THREADS // tiling.lanes
 
-    def quantise(
-        first: jax.Array,
-        plane_refs: Sequence[jax.Ref],
-        codes_ref: jax.Ref,
-        staged_scales_ref: jax.Ref,
-    ) -> None:
-        tokens = pl.ds(first, per_block)
-        load = functools.partial(plgpu.load, layout=layout, optimized=False)
+    def body(block: jax.Array, x_ref: jax.Ref, slots_ref: jax.Ref, *table_ref: jax.Ref) -> None:
+        thread = lanes.thread_numbers()
+        lane = thread & (tiling.lanes - 1)
+        writer = _Writer(
+            threads, lane, x_ref, cache_ref, scales_ref, quantising.group or width, codes_per_byte
+        )
+        first = block * tiling.tokens_per_block + (thread >> int(math.log2(tiling.lanes)))
+        tokens = [first + step for step in range(0, tiling.tokens_per_block, tokens_per_step)]
 
         # All loads come before the first store, so that they are in flight together.
-        loaded = [
-            [[load(ref.at[tokens, columns]) for ref in plane_refs] for columns in group]
-            for group in groups
+        keys = [writer.load_key(token) for token in tokens]
+        targets = [threads.load_scalar(slots_ref, token) for token in tokens]
+        left = [
+            writer.write_common(shortcut, key, jnp.where(token < slots.size, slot, -1), *table_ref)
+            for token, key, slot in zip(tokens, keys, targets, strict=True)
         ]
-        for number, (group, tiles) in enumerate(zip(groups, loaded, strict=True)):
-            tiles = jax.tree.map(lambda x: x.astype(jnp.float32), tiles)
-            sizes = map(quantising.magnitude_bits, jax.tree.leaves(tiles))
-            scale, factor = quantising.scale_and_factor(functools.reduce(jnp.maximum, sizes).max(1))
-            if scales is not None:
-                staged_scales_ref[number] = lax.bitcast_convert_type(scale, staged_scale_dtype)
-            factor = lax.broadcast_in_dim(factor, (per_block, strip), (0,))
-            factor = plgpu.layout_cast(factor, layout)
-            for columns, by_plane in zip(group, tiles, strict=True):
-                codes = [quantising.codes(x, factor) << 4 * k for k, x in enumerate(by_plane)]
-                codes_ref[:, columns] = functools.reduce(jnp.bitwise_or, codes).astype(jnp.uint8)
+        steps_needed = (jnp.where(slot >= 0, step + 1, 0) for step, slot in enumerate(left))
 
-    def body(
-        block: jax.Array,
-        plane_refs: Sequence[jax.Ref],
-        slots_ref: jax.Ref,
-        codes_ref: jax.Ref,
-        staged_scales_ref: jax.Ref,
-    ) -> None:
-        # Mosaic GPU has no masked loads. So the last block overlaps the one before it, and does
-        # not store the tokens that they share.
-        first = jnp.minimum(block * per_block, slots.size - per_block)
-        quantise(first, plane_refs, codes_ref, staged_scales_ref)
-
-        def fetch(token: jax.Array) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
-            source, slot = codes_ref.at[token, pl.ds(0, row_bytes)], slots_ref[first + token]
-            row = plgpu.load(source, layout=row_layout(row_bytes, 1), optimized=False)
-            numbers = range(0 if scales is None else len(groups))
-            slot = jnp.where(first + token >= block * per_block, slot, -1)
-            return slot, row, [staged_scales_ref[number, token] for number in numbers]
-
-        def store(slot: jax.Array, row: jax.Array, row_scales: list[jax.Array]) -> None:
-            @pl.when((slot >= 0) & (slot < cache.shape[0]))
-            def _() -> None:
-                store_row(cache_ref.at[slot, pl.ds(0, row_bytes)], row)
-                if scales_ref is not None:
-                    for number, scale in enumerate(row_scales):
-                        scales_ref[slot, number] = scale.astype(scales_ref.dtype)
-
-        in_flight = np.int32(tiling.rows_in_flight)
-
-        @pl.loop(
-            lax.div(block * per_block - first, in_flight), np.int32(tokens_to_store // in_flight)
-        )
+        @pl.loop(np.int32(0), threads.steps_of_warp(functools.reduce(jnp.maximum, steps_needed)))
         def _(step: jax.Array) -> None:
-            for fetched in [fetch(step * in_flight + k) for k in range(in_flight)]:
-                store(*fetched)
+            slot = left[0]
+            for number, other in enumerate(left[1:], 1):
+                slot = jnp.where(jnp.broadcast_to(step, slot.shape) == number, other, slot)
+            writer.write_rare(quantising, first + step * tokens_per_step, slot)
 
-    staging = [
-        # With an odd number of strips in a row, the rows that a warp stores use different banks.
-        plgpu.SMEM((per_block, (len(strips) | 1) * strip), jnp.uint8),
-        plgpu.SMEM((len(groups), per_block), staged_scale_dtype),
-    ]
     kernel = launch(
-        body, (), blocks=tiling.blocks, name="cache", interpret=interpret, scratch=staging
+        body,
+        (),
+        blocks=tiling.blocks,
+        name="cache",
+        interpret=interpret,
+        reduces_across_warps=False,
     )
-    kernel(list(planes), slots)
+    table = shortcut.table()
+    kernel(x, slots.reshape(-1, 1), *([] if table is None else [table]))
     return jax.freeze(cache_ref), None if scales_ref is None else jax.freeze(scales_ref)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Writer:
+    """Writes one key for each group of lanes. A column counts the elements of a key.
+
+    Attributes:
+        lane: Each thread's place among those that share its key.
+        group: How many elements share a scale.
+    """
+
+    threads: lanes.Groups
+    lane: jax.Array
+    x_ref: jax.Ref
+    cache_ref: jax.Ref
+    scales_ref: jax.Ref | None
+    group: int
+    codes_per_byte: int
+
+    @property
+    def _strip(self) -> int:
+        return self.threads.lanes * GPU_LANE_ELEMENTS
+
+    def load_key(self, token: jax.Array) -> list[jax.Array]:
+        return [self._load(token, column) for column in range(0, self.x_ref.shape[1], self._strip)]
+
+    def write_common(
+        self,
+        shortcut: Shortcut,
+        key: Sequence[jax.Array],
+        slot: jax.Array,
+        table_ref: jax.Ref | None = None,
+    ) -> jax.Array:
+        """Returns the slot if the key is left for `write_rare`, and -1 otherwise."""
+        interpret, per_group = self.threads.interpret, self.group // self._strip
+        strips = [to_float32(strip, interpret=interpret) for strip in key]
+        sizes = [shortcut.magnitude_bits(strip) for strip in strips]
+        maxima = [
+            self._amax(functools.reduce(jnp.maximum, sizes[first : first + per_group]))
+            for first in range(0, len(strips), per_group)
+        ]
+        is_rare = functools.reduce(jnp.logical_or, map(shortcut.needs_general, maxima))
+        common_slot = jnp.where(is_rare, -1, slot)
+        scales, factors = zip(*map(shortcut.scale_and_factor, maxima), strict=True)
+        for number, strip in enumerate(strips):
+            factor = lanes.widen(factors[number // per_group], GPU_LANE_ELEMENTS)
+            codes = shortcut.codes(strip, factor)
+            if table_ref is not None:
+                codes = look_up(table_ref, codes, interpret=interpret)
+            self._store_codes(common_slot, number * self._strip, codes)
+        self._store_scales(common_slot, 0, scales)
+        return jnp.where(is_rare, slot, -1)
+
+    def write_rare(self, quantising: Quantising, token: jax.Array, slot: jax.Array) -> None:
+        """It takes one strip at a time, so that it needs few registers and compiles quickly."""
+        zero, per_group = np.int32(0), np.int32(self.group // self._strip)
+
+        @pl.loop(zero, np.int32(self.x_ref.shape[1] // self.group))
+        def _(group: jax.Array) -> None:
+            def column(strip: jax.Array) -> jax.Array:
+                return group * self.group + strip * self._strip
+
+            def load(strip: jax.Array) -> jax.Array:
+                return self._load(token, column(strip)).astype(jnp.float32)
+
+            def raise_amax(strip: jax.Array, amax: jax.Array) -> jax.Array:
+                return jnp.maximum(amax, self._amax(quantising.magnitude_bits(load(strip))))
+
+            amax = lax.fori_loop(zero, per_group, raise_amax, lanes.in_threads(self.lane * 0))
+            scale, factor = quantising.scale_and_factor(amax)
+            self._store_scales(slot, group, [scale])
+
+            @pl.loop(zero, per_group)
+            def _(strip: jax.Array) -> None:
+                codes = quantising.codes(load(strip), lanes.widen(factor, GPU_LANE_ELEMENTS))
+                self._store_codes(slot, column(strip), codes)
+
+    def _load(self, token: jax.Array, column: jax.Array | int) -> jax.Array:
+        own = self.lane * GPU_LANE_ELEMENTS + column
+        return self.threads.load(self.x_ref, token, own, GPU_LANE_ELEMENTS, zero_if_skipped=False)
+
+    def _amax(self, sizes: jax.Array) -> jax.Array:
+        return self.threads.reduce(jnp.maximum, lanes.in_threads(sizes.max(1)), self.threads.lanes)
+
+    def _store_codes(self, slot: jax.Array, column: jax.Array | int, codes: jax.Array) -> None:
+        byte = (self.lane * GPU_LANE_ELEMENTS + column) >> (self.codes_per_byte - 1)
+        store_codes(self.threads, self.cache_ref, slot, byte, codes, self.codes_per_byte)
+
+    def _store_scales(
+        self, slot: jax.Array, first_group: jax.Array | int, scales: Sequence[jax.Array]
+    ) -> None:
+        """One-byte scales are packed into the widest words that the rows are aligned for."""
+        if (ref := self.scales_ref) is None:
+            return
+        count = math.gcd(4 // ref.dtype.itemsize, len(scales), ref.shape[1])
+        slot, one_lane = jnp.where(self.lane == 0, slot, -1), lanes.Groups(1, self.threads.interpret)
+        for first in range(0, len(scales), count):
+            parts = (scale << 8 * k for k, scale in enumerate(scales[first : first + count]))
+            word = lanes.widen(functools.reduce(jnp.bitwise_or, parts), 1)
+            if ref.dtype == jnp.float32:
+                word = lax.bitcast_convert_type(word, ref.dtype)
+            else:
+                word = word.astype(f"int{8 * count}")
+            one_lane.store(ref, slot, first_group + first, word)

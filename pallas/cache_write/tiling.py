@@ -5,8 +5,9 @@ import math
 from typing import NamedTuple
 
 from jax_ascend_ops.pallas.backends.cpu.tiling import CpuTiling, threads_for
+from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS, GPU_WARP
 from jax_ascend_ops.pallas.backends.tpu.tiling import TPU_LANES
-from jax_ascend_ops.pallas.tiling import Declined, Tiling, ceil_div, require_elements
+from jax_ascend_ops.pallas.tiling import Declined, Tiling, ceil_div, power_of_two_within, require_elements
 
 CPU_SWEEP = ({"batch": 4}, {"batch": 16}, {"tokens_per_block": 1024})
 GPU_SWEEP = ({"rows_in_flight": 2}, {"rows_in_flight": 4}, {"rows_in_flight": 16})
@@ -15,7 +16,9 @@ TPU_SWEEP = ({"tokens_per_block": 32}, {"tokens_per_block": 128})
 # Encoding an element takes about thirty operations, or as long as streaming this many bytes.
 _CPU_BYTES_PER_ELEMENT = 8
 _CPU_BLOCK_ELEMENTS = 2**15
-_GPU_BLOCK_TOKENS = 32  # Eight for each warp, with four threads on each key.
+GPU_LANE_ELEMENTS = 8  # 16 bytes of a 16-bit key, and 4 bytes of 4-bit codes.
+_GPU_MIN_STRIP = 32  # With four lanes on a key, each access still fills whole 32-byte sectors.
+_GPU_WARP_ELEMENTS = 2048  # The most that a warp holds in its registers.
 
 
 class WriteExtents(NamedTuple):
@@ -25,12 +28,14 @@ class WriteExtents(NamedTuple):
         cache_shape: [slots, bytes], or CANN's [blocks, size, 1, bytes].
         width: The number of elements in each key.
         codes_per_byte: 1 for 8-bit codes, and 2 for 4-bit ones.
+        group: How many elements share a scale, or None if the whole key does.
     """
 
     cache_shape: tuple[int, ...]
     tokens: int
     width: int
     codes_per_byte: int
+    group: int | None
 
     @property
     def slots(self) -> int:
@@ -63,10 +68,14 @@ class GpuWriteTiling(WriteTiling):
     """The GPU's `WriteTiling`.
 
     Attributes:
-        rows_in_flight: How many quantised rows and slots are loaded before the first is stored.
+        rows_in_flight: How many keys a warp loads before it stores the first.
+        lanes: How many threads share a key.
+        converts_fp8: Whether the codes are FP8, and come from the GPU's own conversion.
     """
 
     rows_in_flight: int
+    lanes: int
+    converts_fp8: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -103,14 +112,25 @@ def _require_supported(extents: WriteExtents, max_width: int) -> None:
         )
 
 
-def gpu_tiling(extents: WriteExtents, *, rows_in_flight: int | None = None) -> GpuWriteTiling:
+def gpu_tiling(
+    extents: WriteExtents, *, converts_fp8: bool, rows_in_flight: int | None = None
+) -> GpuWriteTiling:
+    """`rows_in_flight` is rounded to what the width, the groups and the registers allow."""
     _require_supported(extents, max_width=256)
-    if (key_bytes := extents.width // extents.codes_per_byte) % 32:  # A warp stores 32 at a time.
-        raise Declined(f"the packed key must be a multiple of 32 bytes; got {key_bytes}")
+    if extents.width % _GPU_MIN_STRIP:
+        raise Declined(f"a key must have a multiple of 32 elements; got {extents.width}")
+    most = power_of_two_within(_GPU_WARP_ELEMENTS // extents.width)
+    rows = power_of_two_within(min(rows_in_flight or max(most // 2, 8), most))
+    widest_strip = max(GPU_WARP // rows * GPU_LANE_ELEMENTS, _GPU_MIN_STRIP)
+    lanes = math.gcd(widest_strip, extents.group or extents.width) // GPU_LANE_ELEMENTS
+    rows = max(rows, GPU_WARP // lanes)
+    per_block = rows * GPU_THREADS // GPU_WARP
     return GpuWriteTiling(
-        tokens_per_block=_GPU_BLOCK_TOKENS,
-        blocks=ceil_div(extents.tokens, _GPU_BLOCK_TOKENS),
-        rows_in_flight=rows_in_flight or (8 if extents.tokens >= 2 * _GPU_BLOCK_TOKENS else 1),
+        tokens_per_block=per_block,
+        blocks=ceil_div(extents.tokens, per_block),
+        rows_in_flight=rows,
+        lanes=lanes,
+        converts_fp8=converts_fp8,
     )
 
 

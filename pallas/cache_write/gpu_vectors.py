@@ -1,0 +1,108 @@
+"""What the GPU's cache write does within a thread's vector, where Pallas cannot say it.
+
+Each function takes tiles [128, n] with a vector for each thread, as in `backends.gpu.lanes`, and
+has a plain twin for the interpreter.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ascend_ops.pallas.backends.gpu import inline
+from jax_ascend_ops.pallas.backends.gpu.lanes import Groups
+from jax_ascend_ops.pallas.backends.gpu.layouts import tile_layout
+from jax_ascend_ops.pallas.backends.gpu.rows import store_rows
+from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS
+from jax_ascend_ops.pallas.compat import arith, ir, llvm, mgpu, plgpu, read_only_ref_type
+
+
+def to_float32(x: jax.Array, *, interpret: bool) -> jax.Array:
+    """`x.astype(float32)`. Mosaic's own takes two instructions for every second bfloat16."""
+    if interpret or x.dtype != jnp.bfloat16:
+        return x.astype(jnp.float32)
+    shape, layout = x.shape, _layout(x.shape[1])
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.int32, layout)
+    )
+    def widen(_: Any, x: Any) -> Any:
+        words = ir.VectorType.get((shape[1] // 2,), inline.integer(32))
+        pairs = map(inline.scalar, _elements(llvm.bitcast(words, x.registers.item())))
+        bits = [half.registers.item() for pair in pairs for half in (pair << 16, pair & -(2**16))]
+        return inline.fragments([_vector(bits)], shape, layout, is_signed=True)
+
+    return lax.bitcast_convert_type(widen(x), jnp.float32)
+
+
+def look_up(table: jax.Ref, indices: jax.Array, *, interpret: bool) -> jax.Array:
+    """`table[indices]` as int32, for a uint8 vector in global memory that has every index."""
+    if interpret:
+        return table[...][indices].astype(jnp.int32)
+    shape, layout = indices.shape, _layout(indices.shape[1])
+
+    @plgpu.inline_mgpu(
+        arg_types=(read_only_ref_type(), layout),
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.int32, layout),
+    )
+    def load(_: Any, table: Any, indices: Any) -> Any:
+        start, entries = inline.address(table, 64), []
+        for index in _elements(indices.registers.item()):
+            address = start + inline.scalar(arith.extui(inline.integer(64), index))
+            text = "ld.global.nc.u8 $0, [$1];"
+            entries.append(inline.ptx(text, "=r,l", address, result=inline.integer(32)))
+        return inline.fragments([_vector(entries)], shape, layout, is_signed=True)
+
+    return load(table, indices)
+
+
+def store_codes(
+    threads: Groups,
+    target: jax.Ref,
+    rows: jax.Array,
+    columns: jax.Array,
+    codes: jax.Array,
+    codes_per_byte: int,
+) -> None:
+    """`threads.store` of the low byte of each code, in accesses that the rows are aligned for.
+
+    With two codes for each byte, their low bytes must be below 16. The first takes the low half.
+    """
+    shape = GPU_THREADS, codes.shape[1] // codes_per_byte
+    if threads.interpret:
+        packed = codes if codes_per_byte == 1 else codes[:, ::2] + 16 * codes[:, 1::2]
+        threads.store(target, rows, columns, packed.astype(jnp.uint8))
+        return
+    access = math.gcd(shape[1], target.shape[1])
+
+    @plgpu.inline_mgpu(
+        arg_types=(_layout(codes.shape[1]),),
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.uint8, _layout(access)),
+    )
+    def pack(_: Any, codes: Any) -> Any:
+        packed = _elements(codes.registers.item())
+        if codes_per_byte == 2:
+            pairs = zip(*(map(inline.scalar, packed[k::2]) for k in (0, 1)), strict=True)
+            packed = [(low + high * 16).registers.item() for low, high in pairs]
+        if codes.mlir_dtype != inline.integer(8):
+            packed = [arith.trunci(inline.integer(8), each) for each in packed]
+        vectors = [_vector(packed[at : at + access]) for at in range(0, len(packed), access)]
+        return inline.fragments(vectors, shape, _layout(access), is_signed=False)
+
+    store_rows(target, rows, columns, pack(codes), _layout(access), interpret=False)
+
+
+def _layout(vector: int) -> Any:
+    return tile_layout((GPU_THREADS, 1), vector)
+
+
+def _elements(vector: Any) -> list[Any]:
+    positions = (mgpu.c(k, inline.integer(32)) for k in range(vector.type.shape[0]))
+    return [llvm.extractelement(vector, position) for position in positions]
+
+
+def _vector(elements: list[Any]) -> Any:
+    one_element = ir.VectorType.get((1,), elements[0].type)
+    return mgpu.utils.vector_concat([llvm.bitcast(one_element, each) for each in elements])
