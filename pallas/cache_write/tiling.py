@@ -7,7 +7,13 @@ from typing import NamedTuple
 from jax_ascend_ops.pallas.backends.cpu.tiling import CpuTiling, threads_for
 from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS, GPU_WARP
 from jax_ascend_ops.pallas.backends.tpu.tiling import TPU_LANES
-from jax_ascend_ops.pallas.tiling import Declined, Tiling, ceil_div, power_of_two_within, require_elements
+from jax_ascend_ops.pallas.tiling import (
+    Declined,
+    Tiling,
+    ceil_div,
+    power_of_two_within,
+    require_elements,
+)
 
 CPU_SWEEP = ({"batch": 4}, {"batch": 16}, {"tokens_per_block": 1024})
 GPU_SWEEP = ({"rows_in_flight": 2}, {"rows_in_flight": 4}, {"rows_in_flight": 16})

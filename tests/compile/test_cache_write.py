@@ -1,40 +1,63 @@
 """Compiles the cache write's kernels with the real compilers, without running them."""
 
 import os
+import re
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import jax_ascend_ops as jao
-from tests.compile.support import MB, assert_in_flight, compile_kernel, wide_loads
+from tests.compile.sass import Code
+from tests.compile.support import MB, assert_in_flight, compile_kernel
 from tests.support import spec
 
 
+def assert_streams(program, tiling, key_bytes, *, instructions=60, narrowest_store=4):
+    """Checks the code that ordinary keys run. The first branch skips what is for the others."""
+    (code,) = program.sass_of("cache")
+    end = next(at for at, each in enumerate(code) if each.opcode.startswith(("EXIT", "BRA")))
+    common = Code(code[: end + 1])
+    assert len(code.matching("BAR")) <= 4
+    assert len(common) <= instructions * tiling.rows_in_flight
+    # Each lane loads all of its share of the keys there, in accesses of 16 bytes.
+    assert 32 * 16 * len(common.matching(r"LDG\.E\.128")) == tiling.rows_in_flight * key_bytes
+    assert min(map(stored_bytes, common.matching("STG"))) == narrowest_store
+    assert_in_flight(program, tiling.tokens_per_block * key_bytes)
+
+
+def stored_bytes(instruction):
+    bits = re.search(r"\.[US]?(\d+)", instruction.opcode)
+    return int(bits[1]) // 8 if bits else 4
+
+
 @pytest.mark.parametrize(
-    ("mode", "element_format", "width", "dtype", "tokens"),
+    ("mode", "element_format", "width", "dtype", "tokens", "bounds"),
     [
-        (1, "e4m3", 128, jnp.bfloat16, 16384),
-        (0, "e5m2", 128, jnp.float16, 8),
-        (1, "hifloat8", 64, jnp.float32, 1000),
-        (2, "hifloat8", 96, jnp.bfloat16, 1000),
-        (3, "e2m1", 128, jnp.float16, 1000),
-        (1, "hifloat8", 256, jnp.float32, 1000),
+        (1, "e4m3", 128, jnp.bfloat16, 16384, {}),
+        (0, "e5m2", 128, jnp.bfloat16, 7, {}),
+        (1, "hifloat8", 64, jnp.float32, 1000, {}),
+        (2, "hifloat8", 96, jnp.bfloat16, 1000, {"narrowest_store": 8}),
+        (3, "e2m1", 128, jnp.float16, 1000, {}),
+        (1, "e4m3", 256, jnp.float32, 1000, {"instructions": 120}),
     ],
 )
-def test_cache_write_in_place_past_2_gib(target, mode, element_format, width, dtype, tokens):
+def test_cache_write_in_place_past_2_gib(
+    target, mode, element_format, width, dtype, tokens, bounds
+):
     options = {"quant_mode": mode, "element_format": element_format, "round_scale": width > 64}
     cache = jax.eval_shape(lambda: jao.IndexerCache.empty(2**19 + 2, 64, width, **options))
     operands = cache, spec((tokens, width), dtype), spec((tokens,), jnp.int32)
-    registers = 128 if width <= 128 else 255  # A block holds all of its 32 keys in registers.
+    registers = 128 if width <= 128 else 255
     program, tiling = compile_kernel(
         target, jao.IndexerCache.write, *operands, donated=1, registers=registers
     )
     assert tiling.copies is None
-    if target.is_gpu and width >= 128:
-        assert wide_loads(program) >= 4 or mode == 3
-        assert_in_flight(program, tiling.tokens_per_block * width * operands[1].dtype.itemsize)
-    assert program.temporary_bytes < 16 * MB
+    if target.is_gpu:
+        if mode == 3 and target.name != "h100":  # Only Hopper takes the least of three at once.
+            bounds = {"instructions": 68}
+        assert_streams(program, tiling, width * operands[1].dtype.itemsize, **bounds)
+    assert program.temporary_bytes < (MB / 64 if target.is_gpu else 16 * MB)
     assert program.aliased_bytes >= jax.tree.leaves(cache)[0].size > 2**31
 
 
@@ -53,7 +76,9 @@ def test_latent_cache_write_in_place_past_2_gib(target):
         pytest.skip("it has never been compiled for a TPU; set JAO_COMPILE_UNTRIED=1 to try")
     cache = jax.eval_shape(lambda: jao.LatentCache.empty(2**16 + 2, 64))
     operands = cache, spec((1000, 576), jnp.bfloat16), spec((1000,), jnp.int32)
-    program, _ = compile_kernel(target, jao.LatentCache.write, *operands, donated=1, registers=128)
+    program, tiling = compile_kernel(target, jao.LatentCache.write, *operands, donated=1)
+    if target.is_gpu:  # The kernel's key is one group of 128 latent elements.
+        assert_streams(program, tiling, 256)
     assert program.temporary_bytes < 4 * MB
     assert program.aliased_bytes >= (2**16 + 2) * 64 * 656 > 2**31
 

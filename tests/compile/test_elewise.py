@@ -1,6 +1,7 @@
 """Compiles the Elewise kernels with each accelerator's real compiler, without running them."""
 
 import functools
+import re
 
 import jax.numpy as jnp
 import pytest
@@ -20,6 +21,8 @@ def test_every_dtype(target, name):
         assert tiling.copies or program.temporary_bytes < 8 * MB
         if target.is_gpu and tiling.vector * dtypes[0].itemsize == 16:
             assert wide_loads(program)
+        if target.is_gpu:
+            assert not re.search(r"div\.(full|approx)\.f32", program.ptx[0]) or name == "tanh"
         if target.is_gpu and name == "dynamic_quant":
             assert_in_flight(program, tiling.tile[0] * tiling.tile[1] * dtypes[0].itemsize)
 

@@ -1,7 +1,10 @@
 """What the tests of the Elewise functions share."""
 
+import functools
+
 import numpy as np
 
+import jax_ascend_ops as jao
 from jax_ascend_ops import elewise
 from jax_ascend_ops.testing.comparison import EXACT
 from tests.elewise.oracle import expected
@@ -45,3 +48,12 @@ def with_few_blocks(implementation):
     return (
         tiled(implementation, tile=2**15) if implementation == "interpret_gpu" else implementation
     )
+
+
+def distinct_tilings(implementation, sweep, function, *arrays):
+    """An `implementation=` for each tiling that the sweep gives for these operands."""
+    by_tiling = {}
+    for forced in (tiled(implementation, **knobs) for knobs in sweep):
+        (call,) = jao.explain(functools.partial(function, implementation=forced), *arrays)
+        by_tiling[call.tiling] = forced
+    return by_tiling.values()

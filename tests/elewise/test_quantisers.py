@@ -8,8 +8,9 @@ import pytest
 
 import jax_ascend_ops as jao
 from jax_ascend_ops import elewise
+from jax_ascend_ops.pallas.row_quantise.tiling import GPU_SWEEP
 from tests.elewise.oracle import BF16, F16, F32, FLOATS, expected
-from tests.elewise.support import check, draw, every_16_bit_value
+from tests.elewise.support import check, distinct_tilings, draw, every_16_bit_value
 from tests.sampling import sample_cases, sample_product
 from tests.support import (
     ALL_BUT_THE_CPU_KERNEL,
@@ -20,6 +21,7 @@ from tests.support import (
     cpu_kernels,
     on_cpu_only,
     spec,
+    thorough,
     tiled,
 )
 
@@ -112,6 +114,15 @@ def test_dynamic_quant_of_widths_that_are_not_whole_tiles(implementation, shape,
     if implementation == "interpret_tpu":
         implementation = tiled(implementation, tile=1024)
     check("dynamic_quant", x, asymmetric=asymmetric, implementation=implementation)
+
+
+@pytest.mark.parametrize("implementation", GPU_KERNELS)
+@pytest.mark.parametrize("shape", [(1, 2), thorough((67, 101))], ids=str)
+def test_each_tiling_of_the_gpu_kernel(implementation, shape):
+    x = draw(shape, BF16, special=False)
+    x[0, -1] = 4000
+    for forced in distinct_tilings(implementation, GPU_SWEEP, elewise.dynamic_quant, x):
+        check("dynamic_quant", x, implementation=forced)
 
 
 @cpu_kernels

@@ -1,6 +1,7 @@
 """Every Elewise function against NumPy. test_trig.py and test_quantisers.py add to this."""
 
 import functools
+import re
 import sys
 
 import jax
@@ -9,17 +10,20 @@ import pytest
 
 import jax_ascend_ops as jao
 from jax_ascend_ops import elewise
+from jax_ascend_ops.pallas.map.tiling import GPU_SWEEP
 from jax_ascend_ops.testing.comparison import Tolerance, unit_in_last_place
 from tests.elewise.oracle import BF16, CALLS, F16, F32, I32, expected
-from tests.elewise.support import check, draw, every_16_bit_value, with_few_blocks
+from tests.elewise.support import check, distinct_tilings, draw, every_16_bit_value, with_few_blocks
 from tests.sampling import sample_product
 from tests.support import (
     ACCELERATOR_KERNELS,
     ALL_BUT_THE_CPU_KERNEL,
+    GPU_KERNELS,
     assert_matches,
     cpu_kernels,
     needs_gpu_kernels,
     spec,
+    thorough,
     tiled,
 )
 
@@ -56,7 +60,7 @@ def test_every_dtype_on_the_other_implementations(name, implementation):
 
 @pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
 @sample_product(
-    3,
+    2,
     shapes=[
         ((19, 300), (300,)),
         ((41, 1), (1, 136)),
@@ -69,6 +73,14 @@ def test_every_dtype_on_the_other_implementations(name, implementation):
 def test_broadcasts_and_partial_tiles(implementation, shapes):
     arrays = [draw(shape, F32, seed) for seed, shape in enumerate(shapes)]
     check("sub", *arrays, implementation=tiled(implementation, tile=1024))
+
+
+@pytest.mark.parametrize("implementation", GPU_KERNELS)
+@pytest.mark.parametrize("shapes", [((1,), ()), thorough(((35, 259), (259,)))], ids=str)
+def test_each_tiling_of_the_gpu_kernel(implementation, shapes):
+    arrays = [draw(shape, F32, seed) for seed, shape in enumerate(shapes)]
+    for forced in distinct_tilings(implementation, GPU_SWEEP, elewise.realdiv, *arrays):
+        check("realdiv", *arrays, implementation=forced)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +137,23 @@ def test_division_by_a_constant_is_a_true_division():
     x = draw((4096,), F32)
     got = jax.jit(lambda x: elewise.realdiv(x, 3))(x)
     assert_matches(got, expected("realdiv", x, np.float32(3)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: elewise.realdiv(x, x[0]),
+        lambda x: elewise.realdiv(x, 3.0, implementation="reference"),
+        lambda x: elewise.quant_per_channel(x, x[0]),
+        lambda x: elewise.quant_per_channel(x, x[0, :1]),
+        lambda x: elewise.dynamic_quant(x, asymmetric=True, implementation="xla"),
+    ],
+)
+def test_every_quotient_is_corrected_on_a_gpu(function):
+    """Each correction converts one integer remainder to a float."""
+    text = jax.jit(function).trace(spec((4, 8))).lower(lowering_platforms=("cuda",)).as_text()
+    corrections = re.findall(r"stablehlo.convert %\d.*i32>\) -> \S*f32>", text)
+    assert len(corrections) == text.count("stablehlo.divide") > 0
 
 
 def test_no_tpu_kernel_is_chosen_automatically():

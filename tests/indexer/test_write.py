@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_ascend_ops as jao
+from jax_ascend_ops.pallas.cache_write.tiling import GPU_SWEEP
 from tests.indexer import oracle
 from tests.indexer.support import (
     assert_writes_like_oracle,
@@ -17,6 +18,8 @@ from tests.indexer.support import (
 from tests.support import (
     ACCELERATOR_KERNELS,
     EVERY_IMPLEMENTATION,
+    GPU_KERNELS,
+    TPU_KERNELS,
     XLA_AND_CPU,
     assert_matches,
     thorough,
@@ -104,7 +107,22 @@ def test_an_unrounded_subnormal_scale_is_within_one_step(implementation):
     assert np.abs(steps).max() <= 1
 
 
-@pytest.mark.parametrize("implementation", ACCELERATOR_KERNELS)
+@pytest.mark.parametrize("implementation", GPU_KERNELS)
+@pytest.mark.parametrize("shape", ["smallest", thorough("odd")])
+def test_each_tiling_of_the_gpu_kernel(implementation, shape):
+    """The odd shapes end in a partial block, and have keys that need the general arithmetic."""
+    formats = [(1, "hifloat8", 192), (0, "e4m3", 96), (3, "e2m1", 96)]
+    for knobs, (mode, element_format, width) in zip(GPU_SWEEP, formats, strict=True):
+        x, slots = np.float16([np.arange(32) - 9.5]), np.int32([3])
+        if shape == "odd":
+            tokens = 4 * max(knobs["rows_in_flight"], 8 if mode != 1 else 0) + 3
+            x = keys_of_every_magnitude(tokens, width, jnp.bfloat16)
+            slots = np.random.default_rng(3).permutation(np.arange(-9, 61))[:tokens]
+        forced = tiled(implementation, **knobs)
+        assert_writes_like_oracle(x, slots, 52, mode, element_format, forced)
+
+
+@pytest.mark.parametrize("implementation", TPU_KERNELS)
 @pytest.mark.parametrize(
     ("mode", "element_format", "dtype", "width"),
     [
@@ -113,10 +131,10 @@ def test_an_unrounded_subnormal_scale_is_within_one_step(implementation):
         thorough(3, "e2m1", np.float32, 64),
     ],
 )
-def test_kernels_lose_no_write_when_tokens_share_a_tile(
+def test_the_tpu_kernel_loses_no_write_when_tokens_share_a_tile(
     implementation, mode, element_format, dtype, width
 ):
-    """Three GPU blocks or two TPU blocks, the last one partial, all write to the same tiles."""
+    """Two blocks, the last one partial, both write to the same tiles."""
     slots = np.random.default_rng(3).permutation(np.arange(-8, 148))[:70]
     x = keys_of_every_magnitude(70, width, dtype)
     assert_writes_like_oracle(x, slots, 140, mode, element_format, implementation)

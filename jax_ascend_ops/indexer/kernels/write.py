@@ -20,6 +20,8 @@ from jax_ascend_ops.pallas.cache_write import tiling as write_tiling
 from jax_ascend_ops.pallas.cache_write import tpu as tpu_write
 from jax_ascend_ops.pallas.tiling import Tiling
 
+_FP8_CAPABILITY = 8, 9  # The first GPUs that convert to FP8, such as the L4.
+
 
 def _write_tiling(
     make_tiling: Callable[..., Tiling],
@@ -45,7 +47,7 @@ def _gpu_write_tiling(
     **knobs: int,
 ) -> Tiling:
     # An export may run on an older GPU than the one that is assumed for it.
-    can_convert = device.is_hopper and not device.exported
+    can_convert = (device.capability or (0, 0)) >= _FP8_CAPABILITY and not device.exported
     converts_fp8 = converts_fp8 and can_convert and quantiser.element_format in FP8_DTYPES
     make_tiling = functools.partial(write_tiling.gpu_tiling, converts_fp8=converts_fp8)
     return _write_tiling(make_tiling, device, operands, quantiser=quantiser, **knobs)
