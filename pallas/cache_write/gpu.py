@@ -19,7 +19,12 @@ from jax_ascend_ops.pallas.backends.gpu import lanes
 from jax_ascend_ops.pallas.backends.gpu.launch import launch
 from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS
 from jax_ascend_ops.pallas.cache_write.arithmetic import Quantising, Shortcut
-from jax_ascend_ops.pallas.cache_write.gpu_vectors import look_up, store_codes, to_float32
+from jax_ascend_ops.pallas.cache_write.gpu_strips import (
+    load_strips,
+    look_up,
+    store_codes,
+    to_float32,
+)
 from jax_ascend_ops.pallas.cache_write.tiling import GPU_LANE_ELEMENTS, GpuWriteTiling
 from jax_ascend_ops.pallas.compat import pl
 
@@ -110,7 +115,7 @@ class _Writer:
         return self.threads.lanes * GPU_LANE_ELEMENTS
 
     def load_key(self, token: jax.Array) -> list[jax.Array]:
-        return [self._load(token, column) for column in range(0, self.x_ref.shape[1], self._strip)]
+        return load_strips(self.threads, self.x_ref, token, 0, self.x_ref.shape[1] // self._strip)
 
     def write_common(
         self,
@@ -130,12 +135,13 @@ class _Writer:
         is_rare = functools.reduce(jnp.logical_or, map(shortcut.needs_general, maxima))
         common_slot = jnp.where(is_rare, -1, slot)
         scales, factors = zip(*map(shortcut.scale_and_factor, maxima), strict=True)
-        for number, strip in enumerate(strips):
-            factor = lanes.widen(factors[number // per_group], GPU_LANE_ELEMENTS)
-            codes = shortcut.codes(strip, factor)
-            if table_ref is not None:
-                codes = look_up(table_ref, codes, interpret=interpret)
-            self._store_codes(common_slot, number * self._strip, codes)
+        codes = [
+            shortcut.codes(strip, lanes.widen(factors[number // per_group], GPU_LANE_ELEMENTS))
+            for number, strip in enumerate(strips)
+        ]
+        if table_ref is not None:
+            codes = [look_up(table_ref, indices, interpret=interpret) for indices in codes]
+        self._store_codes(common_slot, 0, codes)
         self._store_scales(common_slot, 0, scales)
         return jnp.where(is_rare, slot, -1)
 
@@ -149,7 +155,8 @@ class _Writer:
                 return group * self.group + strip * self._strip
 
             def load(strip: jax.Array) -> jax.Array:
-                return self._load(token, column(strip)).astype(jnp.float32)
+                (x,) = load_strips(self.threads, self.x_ref, token, column(strip), 1)
+                return x.astype(jnp.float32)
 
             def raise_amax(strip: jax.Array, amax: jax.Array) -> jax.Array:
                 return jnp.maximum(amax, self._amax(quantising.magnitude_bits(load(strip))))
@@ -161,17 +168,15 @@ class _Writer:
             @pl.loop(zero, per_group)
             def _(strip: jax.Array) -> None:
                 codes = quantising.codes(load(strip), lanes.widen(factor, GPU_LANE_ELEMENTS))
-                self._store_codes(slot, column(strip), codes)
-
-    def _load(self, token: jax.Array, column: jax.Array | int) -> jax.Array:
-        own = self.lane * GPU_LANE_ELEMENTS + column
-        return self.threads.load(self.x_ref, token, own, GPU_LANE_ELEMENTS, zero_if_skipped=False)
+                self._store_codes(slot, column(strip), [codes])
 
     def _amax(self, sizes: jax.Array) -> jax.Array:
         return self.threads.reduce(jnp.maximum, lanes.in_threads(sizes.max(1)), self.threads.lanes)
 
-    def _store_codes(self, slot: jax.Array, column: jax.Array | int, codes: jax.Array) -> None:
-        byte = (self.lane * GPU_LANE_ELEMENTS + column) >> (self.codes_per_byte - 1)
+    def _store_codes(
+        self, slot: jax.Array, column: jax.Array | int, codes: Sequence[jax.Array]
+    ) -> None:
+        byte = column >> (self.codes_per_byte - 1)
         store_codes(self.threads, self.cache_ref, slot, byte, codes, self.codes_per_byte)
 
     def _store_scales(

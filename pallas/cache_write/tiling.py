@@ -23,7 +23,7 @@ TPU_SWEEP = ({"tokens_per_block": 32}, {"tokens_per_block": 128})
 _CPU_BYTES_PER_ELEMENT = 8
 _CPU_BLOCK_ELEMENTS = 2**15
 GPU_LANE_ELEMENTS = 8  # 16 bytes of a 16-bit key, and 4 bytes of 4-bit codes.
-_GPU_MIN_STRIP = 32  # With four lanes on a key, each access still fills whole 32-byte sectors.
+_GPU_MIN_STRIP = 32  # Four lanes still fill a 32-byte sector with each store of 8-bit codes.
 _GPU_WARP_ELEMENTS = 2048  # The most that a warp holds in its registers.
 
 
@@ -123,8 +123,8 @@ def gpu_tiling(
 ) -> GpuWriteTiling:
     """`rows_in_flight` is rounded to what the width, the groups and the registers allow."""
     _require_supported(extents, max_width=256)
-    if extents.width % _GPU_MIN_STRIP:
-        raise Declined(f"a key must have a multiple of 32 elements; got {extents.width}")
+    if (key_bytes := extents.width // extents.codes_per_byte) % 32:  # Whole sectors of memory.
+        raise Declined(f"the packed key must be a multiple of 32 bytes; got {key_bytes}")
     most = power_of_two_within(_GPU_WARP_ELEMENTS // extents.width)
     rows = power_of_two_within(min(rows_in_flight or max(most // 2, 8), most))
     widest_strip = max(GPU_WARP // rows * GPU_LANE_ELEMENTS, _GPU_MIN_STRIP)

@@ -15,6 +15,7 @@ from tests.indexer.support import (
     keys_of_every_magnitude,
     write_arguments,
 )
+from tests.sampling import sample_product
 from tests.support import (
     ACCELERATOR_KERNELS,
     EVERY_IMPLEMENTATION,
@@ -108,18 +109,18 @@ def test_an_unrounded_subnormal_scale_is_within_one_step(implementation):
 
 
 @pytest.mark.parametrize("implementation", GPU_KERNELS)
-@pytest.mark.parametrize("shape", ["smallest", thorough("odd")])
-def test_each_tiling_of_the_gpu_kernel(implementation, shape):
+@sample_product(
+    3,
+    knobs=GPU_SWEEP,
+    case=[(1, "e4m3", 1, 32), (1, "hifloat8", 19, 192), (0, "e5m2", 67, 96), (3, "e2m1", 67, 64)],
+)
+def test_each_tiling_of_the_gpu_kernel(implementation, knobs, case):
     """The odd shapes end in a partial block, and have keys that need the general arithmetic."""
-    formats = [(1, "hifloat8", 192), (0, "e4m3", 96), (3, "e2m1", 96)]
-    for knobs, (mode, element_format, width) in zip(GPU_SWEEP, formats, strict=True):
-        x, slots = np.float16([np.arange(32) - 9.5]), np.int32([3])
-        if shape == "odd":
-            tokens = 4 * max(knobs["rows_in_flight"], 8 if mode != 1 else 0) + 3
-            x = keys_of_every_magnitude(tokens, width, jnp.bfloat16)
-            slots = np.random.default_rng(3).permutation(np.arange(-9, 61))[:tokens]
-        forced = tiled(implementation, **knobs)
-        assert_writes_like_oracle(x, slots, 52, mode, element_format, forced)
+    mode, element_format, tokens, width = case
+    x = keys_of_every_magnitude(tokens + 6, width, jnp.bfloat16)[3:-3]
+    slots = np.random.default_rng(3).permutation(51 + tokens // 9 - np.arange(tokens))
+    forced = tiled(implementation, **knobs)
+    assert_writes_like_oracle(x, slots, 52, mode, element_format, forced)
 
 
 @pytest.mark.parametrize("implementation", TPU_KERNELS)

@@ -53,7 +53,5 @@ def test_ordinary_groups_get_the_oracles_bytes(mode, element_format, options, co
     expected_codes, expected_scales = oracle.quantise(x[~is_rare], mode, element_format, **options)
     assert_matches(codes[:, ::2] + 16 * codes[:, 1::2] if mode == 3 else codes, expected_codes)
     if mode != 2:
-        assert_matches(
-            scales,
-            expected_scales.view(np.int32) if mode == 1 else expected_scales.astype(np.int32),
-        )
+        expected_bits = expected_scales.view(np.int32) if mode == 1 else expected_scales
+        assert_matches(scales, expected_bits.astype(np.int32))

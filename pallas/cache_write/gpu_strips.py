@@ -1,10 +1,12 @@
-"""What the GPU's cache write does within a thread's vector, where Pallas cannot say it.
+"""The loads, conversions and stores of the GPU's cache write that Pallas cannot say.
 
-Each function takes tiles [128, n] with a vector for each thread, as in `backends.gpu.lanes`, and
-has a plain twin for the interpreter.
+A strip is a tile [128, n] with a vector for each thread, as in `backends.gpu.lanes`. The vectors of
+a group of lanes are consecutive in their row, and so are the strips of a list. Each function has a
+plain twin for the interpreter, which takes a list in one access, because each is slow to compile.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,11 +14,25 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ascend_ops.pallas.backends.gpu import inline
-from jax_ascend_ops.pallas.backends.gpu.lanes import Groups
+from jax_ascend_ops.pallas.backends.gpu.lanes import Groups, thread_numbers
 from jax_ascend_ops.pallas.backends.gpu.layouts import tile_layout
-from jax_ascend_ops.pallas.backends.gpu.rows import store_rows
+from jax_ascend_ops.pallas.backends.gpu.rows import load_rows, store_rows
 from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS
+from jax_ascend_ops.pallas.cache_write.tiling import GPU_LANE_ELEMENTS
 from jax_ascend_ops.pallas.compat import arith, ir, llvm, mgpu, plgpu, read_only_ref_type
+
+
+def load_strips(
+    threads: Groups, source: jax.Ref, rows: jax.Array, column: jax.Array | int, count: int
+) -> list[jax.Array]:
+    """`count` strips from `column` on. Those of a row outside the source are arbitrary."""
+    vector = GPU_LANE_ELEMENTS
+    if not threads.interpret:
+        starts = _starts(threads, column, count, vector)
+        return [threads.load(source, rows, at, vector, zero_if_skipped=False) for at in starts]
+    where = rows[:: threads.lanes], column, count * threads.lanes * vector
+    loaded = load_rows(source, *where, None, interpret=True, zero_if_skipped=False)
+    return [strip.reshape(GPU_THREADS, vector) for strip in jnp.split(loaded, count, axis=1)]
 
 
 def to_float32(x: jax.Array, *, interpret: bool) -> jax.Array:
@@ -62,23 +78,25 @@ def store_codes(
     threads: Groups,
     target: jax.Ref,
     rows: jax.Array,
-    columns: jax.Array,
-    codes: jax.Array,
+    column: jax.Array | int,
+    strips: Sequence[jax.Array],
     codes_per_byte: int,
 ) -> None:
-    """`threads.store` of the low byte of each code, in accesses that the rows are aligned for.
+    """Stores the low byte of each code from `column` on, in accesses that the rows are aligned for.
 
     With two codes for each byte, their low bytes must be below 16. The first takes the low half.
     """
-    shape = GPU_THREADS, codes.shape[1] // codes_per_byte
     if threads.interpret:
+        rows = rows[:: threads.lanes]
+        codes = jnp.hstack([strip.reshape(rows.size, -1) for strip in strips])
         packed = codes if codes_per_byte == 1 else codes[:, ::2] + 16 * codes[:, 1::2]
-        threads.store(target, rows, columns, packed.astype(jnp.uint8))
+        store_rows(target, rows, column, packed.astype(jnp.uint8), None, interpret=True)
         return
+    shape = GPU_THREADS, GPU_LANE_ELEMENTS // codes_per_byte
     access = math.gcd(shape[1], target.shape[1])
 
     @plgpu.inline_mgpu(
-        arg_types=(_layout(codes.shape[1]),),
+        arg_types=(_layout(GPU_LANE_ELEMENTS),),
         return_type=plgpu.ShapeDtypeStruct(shape, jnp.uint8, _layout(access)),
     )
     def pack(_: Any, codes: Any) -> Any:
@@ -91,7 +109,14 @@ def store_codes(
         vectors = [_vector(packed[at : at + access]) for at in range(0, len(packed), access)]
         return inline.fragments(vectors, shape, _layout(access), is_signed=False)
 
-    store_rows(target, rows, columns, pack(codes), _layout(access), interpret=False)
+    for codes, at in zip(strips, _starts(threads, column, len(strips), shape[1]), strict=True):
+        store_rows(target, rows, at, pack(codes), _layout(access), interpret=False)
+
+
+def _starts(threads: Groups, column: jax.Array | int, count: int, vector: int) -> list[jax.Array]:
+    """The column of a thread's vector in each strip."""
+    first = (thread_numbers() & (threads.lanes - 1)) * vector + column
+    return [first + number * threads.lanes * vector for number in range(count)]
 
 
 def _layout(vector: int) -> Any:
