@@ -1,6 +1,7 @@
 """Compiles the Elewise kernels with each accelerator's real compiler, without running them."""
 
 import functools
+import math
 import re
 
 import jax.numpy as jnp
@@ -10,6 +11,11 @@ from jax_ascend_ops import elewise
 from tests.compile.support import MB, assert_in_flight, compile_kernel, wide_loads
 from tests.elewise.oracle import CALLS
 from tests.support import spec
+
+
+def assert_no_fma_for_each_element(program, tiling):
+    """It would skip a rounding, and so move codes. Only a row's parameters may have a few."""
+    assert len(program.sass_of("rows")[0].matching("FFMA")) < math.prod(tiling.tile) // 128
 
 
 @pytest.mark.parametrize("name", [name for name in elewise.__all__ if name not in ("sin", "cos")])
@@ -24,6 +30,7 @@ def test_every_dtype(target, name):
         if target.is_gpu:
             assert not re.search(r"div\.(full|approx)\.f32", program.ptx[0]) or name == "tanh"
         if target.is_gpu and name == "dynamic_quant":
+            assert_no_fma_for_each_element(program, tiling)
             assert_in_flight(program, tiling.tile[0] * tiling.tile[1] * dtypes[0].itemsize)
 
 
