@@ -1,4 +1,4 @@
-"""The cache write on a GPU. It needs neither shared memory nor barriers.
+"""The cache write on a GPU. It needs no shared memory, and no barrier around its stores.
 
 A few lanes of a warp share each key. They load it in strips, 8 elements for each lane, find its
 maxima by shuffles, and store the codes straight to the key's slot. They use the cheap arithmetic

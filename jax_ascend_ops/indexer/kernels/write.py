@@ -39,16 +39,11 @@ def _write_tiling(
 
 
 def _gpu_write_tiling(
-    device: Device,
-    operands: WriteInputs[ArrayType],
-    *,
-    quantiser: Quantiser,
-    converts_fp8: bool = True,
-    **knobs: int,
+    device: Device, operands: WriteInputs[ArrayType], *, quantiser: Quantiser, **knobs: int
 ) -> Tiling:
     # An export may run on an older GPU than the one that is assumed for it.
     can_convert = (device.capability or (0, 0)) >= _FP8_CAPABILITY and not device.exported
-    converts_fp8 = converts_fp8 and can_convert and quantiser.element_format in FP8_DTYPES
+    converts_fp8 = can_convert and quantiser.element_format in FP8_DTYPES
     make_tiling = functools.partial(write_tiling.gpu_tiling, converts_fp8=converts_fp8)
     return _write_tiling(make_tiling, device, operands, quantiser=quantiser, **knobs)
 
