@@ -13,6 +13,7 @@ from jax_ascend_ops.bag.bags import Bags, is_pooled
 from jax_ascend_ops.bag.options import Mode
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.indexing import int32, iota, take
+from jax_ascend_ops.core.runs import sort_into_runs, unsort
 from jax_ascend_ops.core.types import Extent
 
 
@@ -41,11 +42,13 @@ class IndexGradients:
         bags: Bags,
         argmax: jax.Array | None,
         *,
+        sorts: bool,
         table_rows: Extent,
         mode: Mode,
         padding_idx: int | None,
         scale_grad_by_freq: bool,
     ) -> "IndexGradients":
+        """If `sorts`, any frequencies are counted by sorting, with no array of the table's size."""
         dtype = floats.accumulator_dtype(cotangent.dtype)
         segment_ids, indices = bags.segment_ids(), bags.indices.reshape(-1)
         cotangent = cotangent.astype(dtype)
@@ -55,8 +58,8 @@ class IndexGradients:
             cotangent /= jnp.maximum(bags.sizes(padding_idx), 1).astype(dtype)[:, None]
         factors = None if bags.weights is None else bags.weights.reshape(-1).astype(dtype)
         if scale_grad_by_freq:
-            frequencies = jnp.zeros(table_rows, jnp.int32).at[rows].add(1, mode="drop")
-            factors = (1 if factors is None else factors) / take(frequencies, rows).astype(dtype)
+            frequencies = _frequencies(rows, table_rows, sorts).astype(dtype)
+            factors = (1 if factors is None else factors) / frequencies
         return cls(cotangent, segment_ids, rows, factors, argmax)
 
     def at(self, positions: jax.Array, mask: jax.Array) -> jax.Array:
@@ -68,6 +71,14 @@ class IndexGradients:
         if self.argmax is not None:
             mask &= take(self.argmax, segment_ids) == positions[:, None]
         return jnp.where(mask, gradients, 0)
+
+
+def _frequencies(rows: jax.Array, table_rows: Extent, sorts: bool) -> jax.Array:
+    """[N]: how many positions name each position's row. It is arbitrary where that is V."""
+    if not sorts:
+        return take(jnp.zeros(table_rows, jnp.int32).at[rows].add(1, mode="drop"), rows)
+    order, starts, stops = sort_into_runs(rows)
+    return unsort(order, stops - starts)
 
 
 def first_position_of_rows(rows: jax.Array, table_rows: Extent) -> jax.Array:

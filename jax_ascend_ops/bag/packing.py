@@ -52,7 +52,10 @@ class Packing:
         codes = [code_bytes]
         if self.bits < 8:
             codes = [(code_bytes >> shift) & self.max_code for shift in range(0, 8, self.bits)]
-        return [each.astype(jnp.float32) * scale + bias for each in codes]
+        return [self.dequantise(each.astype(jnp.float32), scale, bias) for each in codes]
+
+    def dequantise(self, codes: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+        return codes * scale + bias
 
     def unpack(self, rows: jax.Array) -> jax.Array:
         """uint8 [R, bytes] to float32 [R, D]."""

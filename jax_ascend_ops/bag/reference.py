@@ -16,6 +16,7 @@ from jax_ascend_ops.bag.bags import Bags
 from jax_ascend_ops.bag.options import Mode
 from jax_ascend_ops.bag.packing import Packing
 from jax_ascend_ops.core import floats
+from jax_ascend_ops.core.division import divide
 from jax_ascend_ops.core.indexing import clamp, int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty
 from jax_ascend_ops.core.types import Extent
@@ -139,7 +140,7 @@ def pool(
             rows *= at.mask(_widen(bags.weights).reshape(-1)[:, None])
         y = _by_segment(segment_sum, rows, at.bag, at.num_bags)
         if mode == "mean" and not partial:
-            y = floats.divide(y, jnp.maximum(at.count_by_bag(at.is_kept), 1))
+            y = divide(y, jnp.maximum(at.count_by_bag(at.is_kept), 1))
     y = floats.nan_where(is_invalid, y)
     if features > 1:
         y = jnp.concatenate(jnp.split(y, features), axis=1).reshape(y.shape)

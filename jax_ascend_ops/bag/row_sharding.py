@@ -16,6 +16,7 @@ from jax import lax
 from jax_ascend_ops.bag.bags import NO_POSITION, Bags, in_table
 from jax_ascend_ops.bag.options import Options
 from jax_ascend_ops.core import floats
+from jax_ascend_ops.core.division import divide
 from jax_ascend_ops.core.indexing import int32
 from jax_ascend_ops.core.types import Extent
 
@@ -43,7 +44,7 @@ def merge(
     if options.mode == "mean":
         # The sizes are already equal on all devices. The pmax proves that to shard_map.
         sizes = lax.pmax(jnp.maximum(bags.sizes(options.padding_idx), 1), axes)
-        return floats.divide(lax.psum(partial, axes), sizes[:, None]).astype(dtype), None
+        return divide(lax.psum(partial, axes), sizes[:, None]).astype(dtype), None
 
     assert argmax is not None
     # A device reports NaN only if it came from the bag's first row, so it wins overall too.

@@ -44,6 +44,11 @@ def sort_into_runs(rows: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     return order, starts, lax.cummin(stops, reverse=True)
 
 
+def unsort(order: jax.Array, values: jax.Array) -> jax.Array:
+    """Puts sorted values back at their positions."""
+    return jnp.zeros_like(values).at[order].set(values, unique_indices=True)
+
+
 def merge_runs(
     combine: Callable[[jax.Array, jax.Array], jax.Array],
     values: jax.Array,

@@ -8,8 +8,11 @@ import numpy as np
 
 # A pytree of arrays that holds a bag's running result. Kernels carry it without looking inside.
 State = TypeVar("State")
+# A pytree of int32 arrays that holds what a GPU has learnt from a bag's indices alone.
+Tally = TypeVar("Tally")
 # `(rows, scalars) -> ` the float32 row that one position adds to the table's gradient. The kernel
 # loads one row and one scalar from each of the arrays that it was given for them; None stays None.
+# A GPU kernel passes each scalar as a tile of the rows' shape.
 GradientTerm: TypeAlias = Callable[
     [Sequence[jax.Array | None], Sequence[jax.Array | None]], jax.Array
 ]
@@ -27,6 +30,9 @@ class Packing(Protocol):
 
     def decode(self, code_bytes: jax.Array, scale: jax.Array, bias: jax.Array) -> list[jax.Array]:
         """Takes bytes as int32, and float32 factors. Result k is the k-th element of each byte."""
+
+    def dequantise(self, codes: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+        """The elements of codes that are already float32."""
 
 
 class Pooling(Protocol[State]):
@@ -72,3 +78,43 @@ class MergeablePooling(Pooling[State], Protocol[State]):
 
     def merge(self, state: State, following: State) -> State:
         """Combines `state` with that of the next segment, which began with `resume`."""
+
+
+class LanePooling(Protocol[State, Tally]):
+    """`Pooling` for a GPU, where the lanes that share a row also share the work on its index.
+
+    One lane screens each index, and the lanes' tallies are combined at the end of the bag. The
+    arrays of one call all have the same shape.
+    """
+
+    @property
+    def is_sum(self) -> bool:
+        """If so, a skipped row must be zeros. If not, `finish` needs the bag's first row."""
+
+    def screen(
+        self, index: jax.Array, position: jax.Array, in_bag: jax.Array
+    ) -> tuple[jax.Array, Tally]:
+        """The row to load for an index, or -1 to skip it, and the tally of that index."""
+
+    def combine(self, a: Tally, b: Tally) -> Tally:
+        """The tally of the indices of both, which may come in either order."""
+
+    def first_position(self, tally: Tally) -> jax.Array:
+        """Of the first index that is not padding. It is outside the indices if there is none."""
+
+    def start(self, zeros: jax.Array) -> State:
+        """The state of an empty bag, given float32 zeros."""
+
+    def add(self, state: State, row: jax.Array, position: jax.Array, is_kept: jax.Array) -> State:
+        """Adds a float32 row, which follows all that the state holds."""
+
+    def compensate(self, state: State) -> State:
+        """A Kahan step."""
+
+    def as_row(self, state: State) -> tuple[jax.Array, ...]:
+        """A row and, if an argmax is wanted, its positions. Adding it adds all that it pooled."""
+
+    def finish(
+        self, state: State, tally: Tally, first: tuple[jax.Array, jax.Array] | None
+    ) -> tuple[jax.Array, ...]:
+        """The bag's 32-bit output rows. `first` is its first row, and whether that was loaded."""

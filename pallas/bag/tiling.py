@@ -1,7 +1,6 @@
-"""The tilings of EmbeddingBag's forward kernels."""
+"""The tilings of EmbeddingBag's forward kernels on a CPU and a TPU."""
 
 import dataclasses
-import math
 from typing import Literal
 
 import numpy as np
@@ -13,7 +12,6 @@ from jax_ascend_ops.pallas.backends.cpu.tiling import (
     blocks_for,
     threads_for,
 )
-from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS, GPU_VECTOR_BYTES
 from jax_ascend_ops.pallas.backends.tpu.tiling import TPU_LANES
 from jax_ascend_ops.pallas.tiling import (
     Declined,
@@ -24,7 +22,6 @@ from jax_ascend_ops.pallas.tiling import (
     round_up,
 )
 
-GPU_SWEEP = tuple({"rows_in_flight": rows} for rows in (4, 8, 16, 32))
 TPU_SWEEP = ({"rows_in_flight": 16}, {"rows_in_flight": 128}, {"bags_per_block": 512})
 CPU_SWEEP = (
     *({"prefetch_rows": rows} for rows in (8, 16, 32, 64)),
@@ -117,93 +114,12 @@ def cpu_bag(
     )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class GpuBagTiling(Tiling):
-    """One block for each bag and tile of columns.
-
-    Attributes:
-        strategy: With "narrow", one block takes the whole row and keeps many rows in flight. With
-            "wide", the row is split into tiles of columns.
-        columns: The columns of one block.
-        threads: How many of the block's threads share the columns. The others repeat their work.
-        vector: The elements in one load of one thread.
-        rows_in_flight: How many rows are loaded before the first of them is used.
-    """
-
-    strategy: Literal["narrow", "wide"]
-    columns: int
-    threads: int
-    vector: int
-    rows_in_flight: int
-
-
 def require_work(table_shape: tuple[int, ...], positions: int, bags: int) -> None:
     """Declines a call in which one of these counts is zero, or does not fit in an int32."""
     require_elements(table_shape[0], "table rows")
     require_elements(table_shape[1], "table columns")
     require_elements(positions, "indices")
     require_elements(bags, "bags")
-
-
-def gpu_bag(
-    table_shape: tuple[int, ...],
-    dtype: np.dtype,
-    positions: int,
-    bags: int,
-    *,
-    rows_in_flight: int | None = None,
-) -> GpuBagTiling:
-    require_32_bit(dtype)
-    require_work(table_shape, positions, bags)
-    width = table_shape[1]
-    if width % 16:
-        raise Declined(f"the table's width must be a multiple of 16; got {width}")
-    threads = math.gcd(width, GPU_THREADS)
-    vector = math.gcd(width // threads, GPU_VECTOR_BYTES // dtype.itemsize)
-    is_narrow = width * dtype.itemsize <= _NARROW_ROW_BYTES
-    # For a wide row, each thread takes up to 8 elements, in a number of loads that divides the row.
-    vectors = width // (threads * vector)
-    loads = vectors if is_narrow else max(n for n in range(1, 8 // vector + 1) if vectors % n == 0)
-    columns = threads * vector * loads
-    require_elements(bags * (width // columns), "blocks")
-    return GpuBagTiling(
-        strategy="narrow" if is_narrow else "wide",
-        columns=columns,
-        threads=threads,
-        vector=vector,
-        rows_in_flight=rows_in_flight or (16 if is_narrow else 8 if vector * loads <= 4 else 4),
-    )
-
-
-def gpu_packed_bag(
-    table_shape: tuple[int, ...],
-    row_bytes: int,
-    codes_per_byte: int,
-    positions: int,
-    bags: int,
-    *,
-    rows_in_flight: int | None = None,
-) -> GpuBagTiling:
-    """For a quantised table of shape [V, D]. Its columns and vectors count bytes of codes."""
-    require_work(table_shape, positions, bags)
-    width = table_shape[1]
-    if width % (16 * codes_per_byte):
-        raise Declined(
-            f"the table's codes must fill a multiple of 16 bytes, or {16 * codes_per_byte} "
-            f"columns; got {width} columns"
-        )
-    code_bytes = width // codes_per_byte
-    threads = math.gcd(code_bytes, GPU_THREADS)
-    # A thread keeps at most 8 sums, and a row is aligned only as far as its length allows.
-    vector = math.gcd(code_bytes // threads, row_bytes, 8 // codes_per_byte)
-    require_elements(bags * (code_bytes // (threads * vector)), "blocks")
-    return GpuBagTiling(
-        strategy="narrow" if threads * vector == code_bytes else "wide",
-        columns=threads * vector,
-        threads=threads,
-        vector=vector,
-        rows_in_flight=rows_in_flight or 8,
-    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

@@ -1,22 +1,36 @@
 """The table's gradient on a GPU: a sorted segment sum of gathered rows.
 
-It uses no atomics, so the order of each sum is fixed. Every block gets the same number of entries,
-however unevenly they are spread over the rows.
+It uses no atomics, so the order of each sum is fixed, and no barriers. Every thread gets the same
+number of entries, however unevenly they are spread over the rows.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_ascend_ops.pallas.backends.gpu.lanes import Groups, in_threads, thread_numbers, widen
 from jax_ascend_ops.pallas.backends.gpu.launch import launch
-from jax_ascend_ops.pallas.backends.gpu.layouts import row_layout
+from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS
 from jax_ascend_ops.pallas.bag.arithmetic import GradientTerm
-from jax_ascend_ops.pallas.bag_gradient.tiling import GpuGradientTiling
-from jax_ascend_ops.pallas.compat import pl, plgpu, store_row
+from jax_ascend_ops.pallas.bag_gradient.tiling import GPU_GRADIENT_VECTOR, GpuGradientTiling
 from jax_ascend_ops.pallas.tiling import ceil_div
+
+
+class _Entries(NamedTuple):
+    """The arrays of one pass or their refs, as in `sum_runs` but with [N, 1] for [N].
+
+    Without `source_rows`, entry j reads row j.
+    """
+
+    sources: Sequence[Any]
+    source_rows: Any
+    scalars: Sequence[Any]
+    targets: Any
 
 
 def sum_runs(
@@ -32,33 +46,36 @@ def sum_runs(
 ) -> jax.Array:
     """result[r] = Σ term(sources[source_rows[j]], scalars[j]) over the entries j whose target is r.
 
-    Each block sums a span of entries. A run is a stretch of entries with the same target. The first
-    and last runs of a span may continue in the neighbouring spans, so their sums become the entries
-    of another, much shorter pass. Each row of the result is stored once.
+    Each thread sums a span of entries. A run is a stretch of entries with the same target. The
+    first and last runs of a span may continue in the neighbouring spans, so their sums become the
+    entries of another, much shorter pass. Each row of the result is stored once.
 
     Args:
         result_type: [R, D].
-        sources: Each [B, D], or None.
-        source_rows: int32 [N], in [0, B).
-        scalars: Each [N], or None.
+        sources: Each of 32 bits and [B, D], or None.
+        source_rows: int32 [N], in [0, B) unless the entry is skipped.
+        scalars: Each of 32 bits and [N], or None.
         targets: int32 [N], in [0, R], with equal values adjacent. Target R is skipped.
     """
     result_ref = jax.new_ref(jnp.zeros(result_type.shape, result_type.dtype))
+    lists = jax.tree.map(lambda x: x.reshape(-1, 1), (source_rows, scalars, targets))
+    entries = _Entries(sources, *lists)
     while True:
-        blocks = ceil_div(targets.size, tiling.span)
-        padding = (0, blocks * tiling.span - targets.size)
-        targets = jnp.pad(targets, padding, constant_values=result_type.shape[0])
-        source_rows, scalars = jax.tree.map(
-            lambda x, padding=padding: jnp.pad(x, padding), (source_rows, scalars)
-        )
-        kernel = _one_pass(term, tiling, result_ref, blocks, interpret)
-        edge_sums = kernel(sources, source_rows, scalars, targets)
-        if blocks == 1:
+        spans = ceil_div(entries.targets.size, tiling.span)
+        edge_types = [
+            jax.ShapeDtypeStruct((2 * spans, result_type.shape[1]), jnp.float32),
+            jax.ShapeDtypeStruct((2 * spans, 1), jnp.int32),
+        ]
+        edges = launch(
+            functools.partial(_sum_span, term, tiling, Groups(tiling.lanes, interpret), result_ref),
+            edge_types if spans > 1 else [],
+            blocks=ceil_div(spans * tiling.threads, GPU_THREADS),
+            name="segments",
+            interpret=interpret,
+        )(entries)
+        if spans == 1:
             return jax.freeze(result_ref)
-        spans = targets.reshape(blocks, tiling.span)
-        targets = jnp.stack([spans[:, 0], spans[:, -1]], 1).reshape(-1)
-        term, sources, scalars = _row_itself, edge_sums, ()
-        source_rows = lax.iota(jnp.int32, 2 * blocks)
+        term, entries = _row_itself, _Entries(edges[:1], None, (), edges[1])
 
 
 def _row_itself(rows: Sequence[jax.Array | None], scalars: Sequence[jax.Array | None]) -> jax.Array:
@@ -66,70 +83,69 @@ def _row_itself(rows: Sequence[jax.Array | None], scalars: Sequence[jax.Array | 
     return rows[0]
 
 
-def _one_pass(
-    term: GradientTerm, tiling: GpuGradientTiling, result_ref: jax.Ref, blocks: int, interpret: bool
-) -> Callable[..., Sequence[jax.Array]]:
-    """A kernel that stores the sums of finished runs, and returns those at each span's edges."""
-    result_rows, width = result_ref.shape
-    column_tiles, in_flight = np.int32(width // tiling.columns), tiling.rows_in_flight
-    layout = row_layout(tiling.columns, tiling.vector)
+def _sum_span(
+    term: GradientTerm,
+    tiling: GpuGradientTiling,
+    groups: Groups,
+    result_ref: jax.Ref,
+    block: jax.Array,
+    entries: _Entries,
+    *edge_refs: jax.Ref,
+) -> None:
+    """Stores the sums of finished runs. Any `edge_refs` get the sums and targets of the others."""
+    in_flight, size, vector = tiling.rows_in_flight, entries.targets.shape[0], GPU_GRADIENT_VECTOR
+    number, threads = block * GPU_THREADS + thread_numbers(), np.int32(tiling.threads)
+    span, column = lax.div(number, threads), lax.rem(number, threads) * vector
+    start = span * tiling.span
+    stop = jnp.minimum(start + tiling.span, size)  # A span past the last is empty.
+    first, last = (groups.load_scalar(entries.targets, at) for at in (start, stop - 1))
+    zeros = in_threads(jnp.zeros((GPU_THREADS, vector), jnp.float32))
 
-    def body(
-        block: jax.Array,
-        sources: Sequence[jax.Ref | None],
-        source_rows: jax.Ref,
-        scalars: Sequence[jax.Ref | None],
-        targets: jax.Ref,
-        *edge_sums: jax.Ref,
-    ) -> None:
-        span = lax.div(block, column_tiles)
-        columns = pl.ds(lax.rem(block, column_tiles) * tiling.columns, tiling.columns)
-        start, last_entry = span * tiling.span, span * tiling.span + (tiling.span - 1)
-        first, last = targets[start], targets[last_entry]
-        zeros = plgpu.layout_cast(jnp.zeros(tiling.columns, jnp.float32), layout)
-
-        def store_if(condition: jax.Array, target: jax.Array, total: jax.Array) -> None:
-            @pl.when(condition & (target < result_rows))
-            def _() -> None:
-                store_row(result_ref.at[target, columns], total.astype(result_ref.dtype))
-
-        def load_term(entry: jax.Array) -> jax.Array:
-            source_row = source_rows[entry]
-            rows = jax.tree.map(
-                lambda ref: plgpu.load(ref.at[source_row, columns], layout=layout, optimized=False),
-                sources,
+    def fetch(step: jax.Array) -> list[Any]:
+        """For each entry that a lane is dealt: its source row, scalars, target and next target."""
+        return [
+            (
+                at if entries.source_rows is None else groups.load_scalar(entries.source_rows, at),
+                jax.tree.map(functools.partial(groups.load_scalar, rows=at), entries.scalars),
+                *(groups.load_scalar(entries.targets, each) for each in (at, at + 1)),
             )
-            return term(rows, jax.tree.map(lambda ref: ref[entry], scalars))
+            for at in groups.deal(start + step * in_flight, in_flight)
+        ]
 
-        def add_rows(
-            step: jax.Array, sums: tuple[jax.Array, jax.Array]
-        ) -> tuple[jax.Array, jax.Array]:
-            first_sum, total = sums
-            # All loads come before the first branch, so that they are in flight together.
-            entries = [start + step * in_flight + k for k in range(in_flight)]
-            step_targets = [
-                targets[at] for at in (*entries, jnp.minimum(entries[-1] + 1, last_entry))
-            ]
-            terms = [load_term(entry) for entry in entries]
-            for row, target, following in zip(terms, step_targets, step_targets[1:], strict=False):
-                total, run_ends = total + row, target != following
-                store_if(run_ends & (target != first), target, total)
-                first_sum = jnp.where(
-                    jnp.broadcast_to(run_ends & (target == first), row.shape), total, first_sum
-                )
-                total = jnp.where(jnp.broadcast_to(run_ends, row.shape), zeros, total)
-            return first_sum, total
+    def screen(at: jax.Array, row: jax.Array, scalars: Any, *targets: jax.Array) -> Any:
+        """An entry's row and scalars, and the target of the run that ends with it, or -1."""
+        ends_run = (targets[0] != targets[1]) & (at + 1 < stop)
+        scalars = jax.tree.map(lambda x: jnp.where(at < stop, x, 0), scalars)
+        return jnp.where(at < stop, row, -1), scalars, jnp.where(ends_run, targets[0], -1)
 
-        steps = np.int32(tiling.span // in_flight)
-        first_sum, last_sum = lax.fori_loop(np.int32(0), steps, add_rows, (zeros, zeros))
-        if edge_sums:
-            store_row(edge_sums[0].at[2 * span, columns], first_sum)
-            store_row(edge_sums[0].at[2 * span + 1, columns], last_sum)
-        else:  # This is the only span, so the runs at its edges are finished too.
-            store_if(first != last, first, first_sum)
-            store_if(last >= 0, last, last_sum)
+    def add_step(step: jax.Array, carry: Any) -> Any:
+        first_sum, total, fetched = carry
+        dealt = groups.deal(start + step * in_flight, in_flight)
+        shares = [screen(at, *each) for at, each in zip(dealt, fetched, strict=True)]
+        # The next step's entries are on their way while this one waits for its rows.
+        fetched, step_entries = fetch(step + 1), groups.collect(shares, in_flight)
+        loads = [
+            jax.tree.map(
+                lambda ref, row=row: groups.load(ref, row, column, vector), entries.sources
+            )
+            for row, _, _ in step_entries
+        ]
+        for rows, (_, scalars, ended) in zip(loads, step_entries, strict=True):
+            total += term(rows, jax.tree.map(lambda x: widen(x, vector), scalars))
+            finished = jnp.where(ended == first, -1, ended)
+            groups.store(result_ref, finished, column, total.astype(result_ref.dtype))
+            first_sum = jnp.where(widen(ended, vector) == widen(first, vector), total, first_sum)
+            total = jnp.where(widen(ended, vector) >= 0, zeros, total)
+        return first_sum, total, fetched
 
-    out_type = [jax.ShapeDtypeStruct((2 * blocks, width), jnp.float32)] * (blocks > 1)
-    return launch(
-        body, out_type, blocks=blocks * int(column_tiles), name="segments", interpret=interpret
-    )
+    steps = np.int32(ceil_div(min(tiling.span, size), in_flight))
+    first_sum, last_sum, _ = lax.fori_loop(np.int32(0), steps, add_step, (zeros, zeros, fetch(0)))
+    if not edge_refs:  # This is the only span, so the runs at its edges are finished too.
+        for target, total in (jnp.where(first != last, first, -1), first_sum), (last, last_sum):
+            target = jnp.where(span == 0, target, -1)
+            groups.store(result_ref, target, column, total.astype(result_ref.dtype))
+        return
+    sums_ref, targets_ref = edge_refs
+    for row, target, total in (2 * span, first, first_sum), (2 * span + 1, last, last_sum):
+        groups.store(sums_ref, row, column, total)
+        groups.alone.store(targets_ref, jnp.where(column == 0, row, -1), 0, widen(target, 1))

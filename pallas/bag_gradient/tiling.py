@@ -12,18 +12,21 @@ from jax_ascend_ops.pallas.backends.cpu.tiling import (
     items_per_block,
     threads_for,
 )
-from jax_ascend_ops.pallas.bag.tiling import gpu_bag, register_columns, require_work, row_cost
+from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS, GPU_WARP
+from jax_ascend_ops.pallas.bag.tiling import register_columns, require_work, row_cost
 from jax_ascend_ops.pallas.tiling import (
+    Declined,
     Tiling,
     ceil_div,
+    power_of_two_within,
     require_32_bit,
     require_elements,
-    round_up,
 )
 
 GPU_SWEEP = ({"span": 32}, {"span": 128}, {"rows_in_flight": 4}, {"rows_in_flight": 16})
 CPU_SWEEP = ({"columns": 64}, {"digit_bits": 8}, {"positions_per_block": 2**17})
 
+GPU_GRADIENT_VECTOR = 4  # The float32 elements in a load of 16 bytes.
 # With digits this wide, the sort's counters and the cache lines that it writes still fit in L2.
 _MAX_DIGIT_BITS = 11
 _MAX_SORT_BLOCKS = 64
@@ -92,15 +95,15 @@ def cpu_gradient(
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class GpuGradientTiling(Tiling):
-    """One block for each span of sorted positions and tile of columns.
+    """One thread for each span of sorted positions and 16 bytes of the float32 cotangent's row.
 
     Attributes:
-        columns, vector, rows_in_flight: As in `GpuBagTiling`.
-        span: The positions of one block. Each block leaves two partial sums for the next pass.
+        threads, lanes, rows_in_flight: As in `GpuBagTiling`.
+        span: The positions of one thread. Each span leaves two partial sums for the next pass.
     """
 
-    columns: int
-    vector: int
+    threads: int
+    lanes: int
     rows_in_flight: int
     span: int
 
@@ -111,17 +114,18 @@ def gpu_gradient(
     positions: int,
     bags: int,
     *,
+    is_max: bool,
     span: int = 64,
     rows_in_flight: int | None = None,
 ) -> GpuGradientTiling:
     require_32_bit(dtype)
-    # The kernel reads float32 rows, whatever the table's dtype.
-    forward = gpu_bag(table_shape, np.dtype(np.float32), positions, bags)
-    require_elements(ceil_div(positions, span) * (table_shape[1] // forward.columns), "blocks")
-    in_flight = math.gcd(rows_in_flight or min(forward.rows_in_flight, 8), span)
+    require_work(table_shape, positions, bags)
+    threads, rest = divmod(table_shape[1], GPU_GRADIENT_VECTOR)
+    if rest:
+        raise Declined(f"the table's width must be a multiple of 4; got {table_shape[1]}")
+    require_elements(ceil_div(positions, span) * max(threads, span) + GPU_THREADS * span, "threads")
+    # Max mode loads the argmax beside each row.
+    in_flight = math.gcd(power_of_two_within(rows_in_flight or (4 if is_max else 8)), span)
     return GpuGradientTiling(
-        columns=forward.columns,
-        vector=forward.vector,
-        rows_in_flight=in_flight,
-        span=min(span, round_up(positions, in_flight)),
+        threads=threads, lanes=math.gcd(threads, GPU_WARP), rows_in_flight=in_flight, span=span
     )

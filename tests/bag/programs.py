@@ -43,9 +43,9 @@ def has_work(table, indices, *others):
 
 
 def gpu_supports(table, *lists):
-    """A quantised row's codes must fill whole groups of 16 bytes. Then come 4 or 8 more."""
-    remainders = (4, 8) if table.dtype == np.uint8 else (0,)
-    return has_work(table, *lists) and table.shape[1] % 16 in remainders
+    """A row must fill a multiple of 16 bytes, or of 4 if it is quantised."""
+    unit = 4 if table.dtype == np.uint8 else 16
+    return has_work(table, *lists) and table.shape[1] * table.dtype.itemsize % unit == 0
 
 
 def tpu_supports(table, *lists):

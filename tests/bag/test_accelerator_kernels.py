@@ -1,4 +1,4 @@
-"""The GPU and TPU kernels across their tilings, against float64 loops."""
+"""The TPU kernel across its tilings, and what it shares with the GPU's, against float64 loops."""
 
 import functools
 
@@ -7,41 +7,16 @@ import numpy as np
 import pytest
 
 import jax_ascend_ops as jao
-from tests.bag import oracle
 from tests.bag.support import (
     assert_gradients_like_oracle,
     assert_like_oracle,
-    assert_sparse_equals_dense,
     draw_bags,
     draw_gradient_call,
-    strategies,
     weights_if_sum,
 )
-from tests.support import ACCELERATOR_KERNELS, GPU_KERNELS, TPU_KERNELS, spec, tiled
+from tests.support import ACCELERATOR_KERNELS, TPU_KERNELS, spec, tiled
 
 pytestmark = pytest.mark.usefixtures("no_races")
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("implementation", GPU_KERNELS)
-@pytest.mark.parametrize(
-    ("mode", "width", "dtype", "strategy"),
-    [
-        ("sum", 64, np.float32, "narrow"),
-        ("max", 192, np.float16, "narrow"),
-        ("mean", 2048, jnp.bfloat16, "wide"),
-        ("max", 16, np.float32, "narrow"),
-        ("sum", 32, jnp.bfloat16, "narrow"),
-    ],
-)
-def test_gpu_bag_lengths_around_the_rows_in_flight(implementation, mode, width, dtype, strategy):
-    table, indices, bounds = draw_bags([0, 1, 2, 3, 4, 6, 7, 0], 10, width, dtype)
-    operands, forced = (table, indices, bounds[:-1]), tiled(implementation, rows_in_flight=3)
-    options = {"mode": mode, "padding_idx": 2, "implementation": forced}
-    options["per_sample_weights"] = weights_if_sum(mode, indices.size, dtype)
-    bag = functools.partial(jao.embedding_bag_with_aux, **options)
-    assert strategies(bag, *operands) == {"embedding_bag": strategy}
-    assert_like_oracle(*operands, **options)
 
 
 @pytest.mark.thorough
@@ -90,24 +65,3 @@ def test_kernels_in_64_bit_mode(implementation):
 def test_the_gradient_of_a_kernels_maximum(implementation):
     call = draw_gradient_call("max", np.float32, rows=9, by_frequency=True, width=128)
     assert_gradients_like_oracle(*call, implementation)
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("implementation", GPU_KERNELS)
-def test_the_gpu_dense_gradient_with_weights(implementation):
-    call = draw_gradient_call("sum", jnp.bfloat16, rows=9, by_frequency=False, width=32)
-    assert_gradients_like_oracle(*call, implementation)
-
-
-@pytest.mark.parametrize("implementation", GPU_KERNELS)
-@pytest.mark.parametrize(
-    ("mode", "dtype", "width"),
-    [("sum", np.float32, 16), pytest.param("mean", np.float16, 96, marks=pytest.mark.thorough)],
-)
-def test_the_gpu_sparse_gradient_across_spans_and_passes(implementation, mode, dtype, width):
-    """Runs end both inside a span and at its edge, and the run of row 1 covers several spans."""
-    cotangent, operands, options = draw_gradient_call(mode, dtype, 9, mode == "mean", width)
-    forced = tiled(implementation, span=6, rows_in_flight=2)
-    sparse = jao.embedding_bag_sparse_grad(cotangent, *operands, **options, implementation=forced)
-    dense, _ = oracle.gradients(cotangent, *operands, **options)
-    assert_sparse_equals_dense(sparse, dense, *operands[1:])

@@ -120,12 +120,18 @@ def test_long_bags_on_the_cpu_kernel():
 
 @pytest.mark.parametrize("implementation", GPU_KERNELS)
 @pytest.mark.parametrize(
-    ("bits", "width", "mode"), [(8, 48, "sum"), (4, 512, "mean"), (2, 64, "sum")]
+    ("bits", "width", "mode", "knobs"),
+    [
+        (8, 40, "sum", {}),  # The last load of 16 bytes holds the scale and the bias too.
+        (4, 512, "mean", {"segment": 3}),
+        (2, 16, "sum", {}),
+    ],
 )
 @pytest.mark.usefixtures("no_races")
 @pytest.mark.thorough
-def test_bags_on_the_gpu_kernel(bits, width, mode, implementation):
-    assert_pools_correctly(bits, width, mode, implementation, lengths=(0, 10, 2))
+def test_bags_on_the_gpu_kernel(bits, width, mode, knobs, implementation):
+    forced = tiled(implementation, rows_in_flight=2, **knobs)
+    assert_pools_correctly(bits, width, mode, forced, lengths=(0, 10, 2))
 
 
 @pytest.mark.parametrize("implementation", [thorough("xla"), CPU_KERNEL])

@@ -26,7 +26,9 @@ SHAPES, FEATURE_TABLE_MAP, WIDTH = ((5, 3), (7, 2), (6, 3)), (2, 1, 0, 1), 10
 
 
 def gpu_supports(*arrays):
-    return all(x.dtype == np.uint8 or x.shape[1] % 16 == 0 for x in arrays if x.ndim == 2)
+    return all(
+        x.dtype == np.uint8 or x.shape[1] * x.itemsize % 16 == 0 for x in arrays if x.ndim == 2
+    )
 
 
 def tpu_supports(*arrays):

@@ -1,4 +1,4 @@
-"""The arithmetic that the bag kernels apply to each row, on every device."""
+"""The arithmetic that the bag kernels apply to each row."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -81,10 +81,8 @@ class RowPooling:
     def compensate(self, state: _State) -> _State:
         if state.total is None:
             return state
-        total = state.total + state.value
-        lost = state.value - (total - state.total)
-        # An infinite sum would leave NaN here, and that must not be added back.
-        return state._replace(value=jnp.where(jnp.abs(lost) < np.inf, lost, 0), total=total)
+        total, lost = kahan_step(state.total, state.value)
+        return state._replace(value=lost, total=total)
 
     def resume(self, zeros: jax.Array) -> _State:
         # Counting one row keeps a NaN from being treated as the bag's first. `merge` subtracts it.
@@ -118,6 +116,14 @@ class RowPooling:
         if state.argmax is None:
             return (value,)
         return value, _where(state.has_invalid != 0, np.int32(-1), state.argmax)
+
+
+def kahan_step(total: jax.Array, latest: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """total + latest, and what rounding has lost of that."""
+    rounded = total + latest
+    lost = latest - (rounded - total)
+    # An infinite sum would leave NaN here, and that must not be added back.
+    return rounded, jnp.where(jnp.abs(lost) < np.inf, lost, 0)
 
 
 def index_gradient(

@@ -1,7 +1,5 @@
 """The backends that run the forward pass on the CPU, GPU and TPU kernels."""
 
-import functools
-from collections.abc import Callable, Sequence
 from typing import Unpack
 
 import jax
@@ -10,6 +8,7 @@ import numpy as np
 
 from jax_ascend_ops.bag.bags import Bags, by_sample, pooled_dtype
 from jax_ascend_ops.bag.kernels.arithmetic import RowPooling
+from jax_ascend_ops.bag.kernels.gpu_arithmetic import GpuPooling
 from jax_ascend_ops.bag.options import ForwardAttributes, Mode, knobs_among
 from jax_ascend_ops.bag.packing import Packing, row_width
 from jax_ascend_ops.core.device import Device
@@ -17,10 +16,10 @@ from jax_ascend_ops.core.indexing import take_rows
 from jax_ascend_ops.core.operator import NOT_COMPILED_FOR_TPU, Backend
 from jax_ascend_ops.core.types import ArrayType
 from jax_ascend_ops.pallas.backends.cpu.tiling import CpuTiling
-from jax_ascend_ops.pallas.bag import cpu, gpu, tpu
+from jax_ascend_ops.pallas.bag import cpu, gpu, gpu_tiling, tpu
 from jax_ascend_ops.pallas.bag import tiling as tilings
 from jax_ascend_ops.pallas.bag_bounds.cpu import bounds_from_offsets
-from jax_ascend_ops.pallas.tiling import Declined, Tiling, require_elements
+from jax_ascend_ops.pallas.tiling import Declined, require_elements
 
 
 def _bounds_tiling(
@@ -89,12 +88,33 @@ def _gpu_tiling(
     *,
     packing: Packing | None = None,
     **keywords: object,
-) -> tilings.GpuBagTiling:
-    sizes, knobs = (bags.indices.size, bags.num_bags), knobs_among(keywords)
-    if packing is None:
-        return tilings.gpu_bag(table.shape, table.dtype, *sizes, **knobs)
-    shape = table.shape[0], row_width(table, packing)
-    return tilings.gpu_packed_bag(shape, table.shape[1], packing.codes_per_byte, *sizes, **knobs)
+) -> gpu_tiling.GpuBagTiling:
+    longest = bags.indices.shape[-1]
+    return gpu_tiling.gpu_bag(
+        table, packing, bags.indices.size, bags.num_bags, longest, **knobs_among(keywords)
+    )
+
+
+def _run_on_gpu(
+    tiling: gpu_tiling.GpuBagTiling,
+    table: jax.Array,
+    bags: Bags,
+    *,
+    interpret: bool,
+    **attributes: Unpack[ForwardAttributes],
+) -> tuple[jax.Array, jax.Array | None]:
+    by_row, dtypes = _pooling(table, attributes)
+    weights = None if bags.weights is None else bags.weights.astype(jnp.float32)
+    y, *argmax = gpu.pool_bags(
+        GpuPooling(by_row, interpret),
+        dtypes,
+        tiling,
+        gpu.Operands(table, bags.indices, bags.bounds, weights),
+        packing=attributes.get("packing"),
+        features=attributes.get("features", 1),
+        interpret=interpret,
+    )
+    return y, argmax[0] if argmax else None
 
 
 def _tpu_tiling(
@@ -111,9 +131,8 @@ def _tpu_tiling(
     return tilings.tpu_bag(table.shape, table.dtype, bags.indices.size, bags.num_bags, **knobs)
 
 
-def _run_on_accelerator(
-    pool_bags: Callable[..., Sequence[jax.Array]],
-    tiling: Tiling,
+def _run_on_tpu(
+    tiling: tilings.TpuBagTiling,
     table: jax.Array,
     bags: Bags,
     *,
@@ -123,9 +142,7 @@ def _run_on_accelerator(
     pooling, dtypes = _pooling(table, attributes)
     indices, bounds, weights = bags.flat()
     weights = None if weights is None else weights.astype(jnp.float32)
-    if "packing" in attributes:
-        pool_bags = functools.partial(pool_bags, packing=attributes["packing"])
-    y, *argmax = pool_bags(
+    y, *argmax = tpu.pool_bags(
         pooling, dtypes, tiling, table, indices, bounds, weights, interpret=interpret
     )
     return by_sample(y, attributes.get("features", 1)), argmax[0] if argmax else None
@@ -133,10 +150,5 @@ def _run_on_accelerator(
 
 CPU_BOUNDS = Backend(_bounds_tiling, _bounds)
 CPU = Backend(_cpu_tiling, _run_on_cpu, tilings.CPU_SWEEP)
-GPU = Backend(_gpu_tiling, functools.partial(_run_on_accelerator, gpu.pool_bags), tilings.GPU_SWEEP)
-TPU = Backend(
-    _tpu_tiling,
-    functools.partial(_run_on_accelerator, tpu.pool_bags),
-    tilings.TPU_SWEEP,
-    reason_to_avoid=NOT_COMPILED_FOR_TPU,
-)
+GPU = Backend(_gpu_tiling, _run_on_gpu, gpu_tiling.GPU_SWEEP)
+TPU = Backend(_tpu_tiling, _run_on_tpu, tilings.TPU_SWEEP, reason_to_avoid=NOT_COMPILED_FOR_TPU)

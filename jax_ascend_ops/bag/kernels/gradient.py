@@ -114,6 +114,7 @@ def _gpu_tiling(
         cotangent.dtype,
         bags.indices.size,
         bags.num_bags,
+        is_max=argmax is not None,
         **knobs_among(keywords),
     )
 
@@ -142,7 +143,7 @@ def _gpu_segment_sum(
         tiling,
         jax.ShapeDtypeStruct((num_targets, gradients.cotangent.shape[1]), dtype),
         sources=(gradients.cotangent, gradients.argmax),
-        source_rows=jnp.maximum(take(gradients.segment_ids, order), 0),
+        source_rows=take(gradients.segment_ids, order),
         scalars=(factors, None if gradients.argmax is None else order),
         targets=targets,
         interpret=interpret,
@@ -158,7 +159,7 @@ def _gpu_dense(
     interpret: bool,
     **attributes: Unpack[GradientAttributes],
 ) -> jax.Array:
-    gradients = IndexGradients.of(cotangent, bags, argmax, **attributes)
+    gradients = IndexGradients.of(cotangent, bags, argmax, sorts=True, **attributes)
     (rows, order), table_rows = _sort_by_row(gradients), attributes["table_rows"]
     return _gpu_segment_sum(tiling, gradients, order, rows, table_rows, cotangent.dtype, interpret)
 
@@ -172,7 +173,7 @@ def _gpu_sparse(
     interpret: bool,
     **attributes: Unpack[GradientAttributes],
 ) -> tuple[jax.Array, jax.Array]:
-    gradients = IndexGradients.of(cotangent, bags, argmax, **attributes)
+    gradients = IndexGradients.of(cotangent, bags, argmax, sorts=True, **attributes)
     table_rows, size = attributes["table_rows"], bags.indices.size
     rows, order = _sort_by_row(gradients)
     # Each gradient is added at the first position that names the same row.

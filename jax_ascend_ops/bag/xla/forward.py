@@ -13,6 +13,7 @@ from jax_ascend_ops.bag.packing import Packing, row_width
 from jax_ascend_ops.bag.xla.folds import Fold, Gathered, Reducer, Strategy, XlaBagTiling
 from jax_ascend_ops.core import floats
 from jax_ascend_ops.core.device import Device
+from jax_ascend_ops.core.division import divide
 from jax_ascend_ops.core.indexing import take, take_rows
 from jax_ascend_ops.core.inputs import is_empty, is_static
 from jax_ascend_ops.core.operator import Backend
@@ -92,7 +93,7 @@ def _pool(
 
     total = reduce(Fold(weighted_rows, jnp.add, sum_dtype.type(0), np.nan))
     if mode == "mean" and not partial:
-        total = floats.divide(total, jnp.maximum(bags.sizes(padding_idx), 1)[:, None])
+        total = divide(total, jnp.maximum(bags.sizes(padding_idx), 1)[:, None])
     return by_sample(total.astype(pooled_dtype(table.dtype, attributes)), features), None
 
 

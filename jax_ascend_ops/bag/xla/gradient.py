@@ -15,7 +15,7 @@ from jax_ascend_ops.core.device import Device
 from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.core.inputs import is_empty, is_static
 from jax_ascend_ops.core.operator import Backend
-from jax_ascend_ops.core.runs import merge_runs, sort_into_runs
+from jax_ascend_ops.core.runs import merge_runs, sort_into_runs, unsort
 from jax_ascend_ops.core.types import ArrayType, Extent, Shape
 
 # On a CPU, finding repeats costs about 2 ns per table row by lookup, and 300 ns per index by
@@ -39,6 +39,10 @@ class XlaGradientTiling:
 
     strategy: Strategy
     chunk: int
+
+    @property
+    def sorts(self) -> bool:
+        return self.strategy in ("sort", "tree")
 
     def __repr__(self) -> str:
         return f"strategy={self.strategy}, chunk={self.chunk}"
@@ -79,7 +83,7 @@ def _sparse(
     argmax: jax.Array | None,
     **attributes: Unpack[GradientAttributes],
 ) -> tuple[jax.Array, jax.Array]:
-    gradients = IndexGradients.of(cotangent, bags, argmax, **attributes)
+    gradients = IndexGradients.of(cotangent, bags, argmax, sorts=tiling.sorts, **attributes)
     rows, totals = _sum_at_first_positions(tiling, gradients, attributes["table_rows"])
     return rows, totals.astype(cotangent.dtype)
 
@@ -94,7 +98,7 @@ def _dense(
     dtype, table_rows, size = cotangent.dtype, attributes["table_rows"], bags.indices.size
     if tiling.strategy == "empty":
         return jnp.zeros((table_rows, cotangent.shape[1]), dtype)
-    gradients = IndexGradients.of(cotangent, bags, argmax, **attributes)
+    gradients = IndexGradients.of(cotangent, bags, argmax, sorts=tiling.sorts, **attributes)
     if tiling.strategy == "sharded":
         return _scatter_2d_bags(gradients, bags.indices.shape, table_rows).astype(dtype)
     rows = gradients.rows
@@ -116,11 +120,11 @@ def _sum_at_first_positions(
     """Each touched row and its float32 gradient, at the first position that names the row."""
     rows = gradients.rows
     positions, contributes = iota(rows.shape[0]), rows < int32(table_rows)
-    if tiling.strategy in ("lookup", "empty"):
+    if not tiling.sorts:
         firsts = take(first_position_of_rows(rows, table_rows), rows)
     else:
         order, starts, stops = sort_into_runs(rows)
-        firsts = _unsort(order, take(order, starts))
+        firsts = unsort(order, take(order, starts))
     is_first = contributes & (firsts == positions)
     if tiling.strategy == "empty":  # With no columns, there are still rows to report.
         totals = jnp.zeros((rows.shape[0], gradients.cotangent.shape[1]), jnp.float32)
@@ -128,16 +132,12 @@ def _sum_at_first_positions(
         sorted_contributes = take(contributes, order)
         stops = jnp.where(sorted_contributes, stops, 0)  # Padding must not count as a long run.
         terms = gradients.at(order, sorted_contributes)
-        merged = merge_runs(jnp.add, terms, _unsort(order, positions), _unsort(order, stops), stops)
+        merged = merge_runs(jnp.add, terms, unsort(order, positions), unsort(order, stops), stops)
         totals = jnp.where(is_first[:, None], merged, 0)
     else:
         totals = gradients.at(positions, is_first)
         totals = add_repeats(totals, gradients, contributes & ~is_first, firsts, tiling.chunk)
     return jnp.where(is_first, rows, int32(table_rows)), totals
-
-
-def _unsort(order: jax.Array, values: jax.Array) -> jax.Array:
-    return jnp.zeros_like(values).at[order].set(values, unique_indices=True)
 
 
 def _scatter_2d_bags(gradients: IndexGradients, shape: Shape, table_rows: Extent) -> jax.Array:

@@ -6,6 +6,7 @@ Each use of `inline_mgpu` has a plain twin for the interpreter.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -57,6 +58,11 @@ class Groups:
     lanes: int
     interpret: bool
 
+    @property
+    def alone(self) -> "Groups":
+        """The same threads, each in a group of its own."""
+        return Groups(1, self.interpret)
+
     def load(
         self, source: jax.Ref, rows: jax.Array, columns: jax.Array | int, vector: int, **how: Any
     ) -> jax.Array:
@@ -101,28 +107,40 @@ class Groups:
             return jnp.repeat(x[lane :: self.lanes], self.lanes)
         return _shuffle(x, "idx", lane, self.lanes)
 
-    def reduce(
-        self, combine: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, lanes: int
-    ) -> jax.Array:
-        """Combines the 32-bit scalars of each `lanes` consecutive threads, for all of them."""
-        for distance in (1 << k for k in range(lanes.bit_length() - 1)):
-            if self.interpret:
-                x = combine(x, x[thread_numbers() ^ distance])
-            else:
-                x = combine(x, _shuffle(x, "bfly", distance, GPU_WARP))
-        return x
+    def deal(self, first: jax.Array, count: int) -> list[jax.Array]:
+        """Each lane's share of the `count` integers from `first` on, a power of two of them.
 
-    def steps_of_warp(self, steps: jax.Array) -> jax.Array:
-        """A scalar trip count, for a loop in which each group needs at least its `steps`.
+        If there are more lanes than integers, the others repeat the first lanes' shares.
+        """
+        sharers = min(self.lanes, count)
+        return [first + (thread_numbers() & sharers - 1) + k for k in range(0, count, sharers)]
+
+    def collect(self, shares: list[Any], count: int) -> list[Any]:
+        """Gives all lanes, in order, the `count` pytrees of scalars made from what was dealt."""
+        return [
+            jax.tree.map(functools.partial(self.from_lane, lane=lane), share)
+            for share in shares
+            for lane in range(min(self.lanes, count))
+        ]
+
+    def reduce(self, combine: Callable[[Any, Any], Any], scalars: Any, lanes: int) -> Any:
+        """Combines the 32-bit scalars of each `lanes` consecutive threads. Takes a pytree."""
+        for bit in range(lanes.bit_length() - 1):
+            others = jax.tree.map(functools.partial(self._from_partner, bit), scalars)
+            scalars = combine(scalars, others)
+        return scalars
+
+    def steps_of_warp(self, items: jax.Array, per_step: int) -> jax.Array:
+        """The scalar trip count of a loop in which each group has so many items to get through.
 
         It is the most that a group of the warp needs, so the loop may hold shuffles but no barrier.
         The interpreter has one count for the whole block.
         """
+        steps = lax.div(items + (per_step - 1), np.int32(per_step))
         if self.interpret:
             return steps.max()
-        for distance in (1 << k for k in range(GPU_WARP.bit_length() - 1)):
-            if distance >= self.lanes:
-                steps = jnp.maximum(steps, _shuffle(steps, "bfly", distance, GPU_WARP))
+        for bit in range(self.lanes.bit_length() - 1, GPU_WARP.bit_length() - 1):
+            steps = jnp.maximum(steps, self._from_partner(bit, steps))
         count = plgpu.ShapeDtypeStruct((), jnp.int32, plgpu.Layout.WG_SPLAT(()))
 
         @plgpu.inline_mgpu(arg_types=(_scalar_layout(),), return_type=count)
@@ -131,6 +149,12 @@ class Groups:
 
         # A shuffle tells ptxas that the lanes agree, which spares each later one a check.
         return own_scalar(_shuffle(steps, "idx", 0, GPU_WARP))
+
+    def _from_partner(self, bit: int, x: jax.Array) -> jax.Array:
+        """The scalar of the thread whose number differs in that bit."""
+        if self.interpret:
+            return x[thread_numbers() ^ 1 << bit]
+        return _shuffle(x, "bfly", 1 << bit, GPU_WARP)
 
 
 def _shuffle(x: jax.Array, mode: str, operand: int, lanes: int) -> jax.Array:
