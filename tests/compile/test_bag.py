@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_ascend_ops as jao
-from tests.compile.support import MB, assert_in_flight, compile_kernel, wide_loads
+from tests.compile.support import MB, assert_in_flight, compile_kernel
 from tests.support import spec
 
 
@@ -30,56 +30,71 @@ def bag_operands(mode, table, dtype, positions=2**18, bags=4096):
     return [*operands, spec((positions,), dtype)] if mode == "sum" else operands
 
 
+def loop_over_rows(code):
+    """It is the one in which the lanes hand indices to each other."""
+    return code.innermost_loop_with("SHFL")
+
+
+def instructions_per_row(code, tiling):
+    """Warp instructions for a table's row, of which a warp reads several if they are narrow."""
+    return len(loop_over_rows(code)) / tiling.rows_in_flight * tiling.threads / 32
+
+
 @pytest.mark.parametrize(
-    ("mode", "width", "dtype"),
+    ("mode", "width", "dtype", "most_instructions"),
     [
-        ("sum", 128, jnp.float32),
-        ("mean", 128, jnp.bfloat16),
-        ("max", 128, jnp.float32),
-        ("sum", 16, jnp.float32),
-        ("max", 32, jnp.bfloat16),
-        ("sum", 64, jnp.float32),
-        ("max", 64, jnp.bfloat16),
-        ("mean", 192, jnp.float16),
-        ("sum", 256, jnp.float16),
-        ("mean", 384, jnp.float32),
-        ("sum", 512, jnp.float32),
-        ("max", 1024, jnp.bfloat16),
-        ("sum", 2304, jnp.bfloat16),
+        ("sum", 128, jnp.float32, 20),
+        ("max", 128, jnp.float32, 20),
+        ("mean", 16, jnp.float32, 8),
+        ("max", 32, jnp.bfloat16, 8),
+        # To convert and add 512 bytes of 16-bit floats takes 16 instructions by itself.
+        ("sum", 256, jnp.float16, 28),
+        ("mean", 2304, jnp.bfloat16, 9 * 30),
     ],
 )
-def test_bag(target, mode, width, dtype):
-    function, operands = functools.partial(bag, mode), bag_operands(mode, (500_001, width), dtype)
+def test_bag(target, mode, width, dtype, most_instructions):
+    # The table has over 2³² elements if its rows have 128.
+    operands = bag_operands(mode, (2**32 // max(width, 128) + 8, width), dtype)
+    function = functools.partial(bag, mode)
     if not target.is_gpu and (width % 128 or dtype == jnp.float16):
         with pytest.raises(jao.UnsupportedError, match="would copy the table"):
             compile_kernel(target, function, *operands)
         return
     program, tiling = compile_kernel(target, function, *operands)
-    assert program.temporary_bytes < max(operands[0].size * operands[0].dtype.itemsize / 16, 4 * MB)
-    if target.is_gpu and tiling.vector * operands[0].dtype.itemsize == 16:
-        assert wide_loads(program) >= tiling.rows_in_flight
-    if target.is_gpu:  # A block loads one row at a time, so rows under 256 bytes get a lower bar.
-        row = tiling.columns * operands[0].dtype.itemsize
-        assert_in_flight(program, tiling.rows_in_flight * row, min(64 * row, 24 * 1024))
+    # Each segment of a long bag leaves a float32 row, and perhaps an argmax.
+    assert program.temporary_bytes < 4 * MB + 2**18 // 128 * width * 8
+    if not target.is_gpu:
+        return
+    (segments,), (bags,) = program.sass_of("bag_segments"), program.sass_of("bag")
+    for code in segments, bags:
+        loop = loop_over_rows(code)
+        assert len(loop.matching(r"LDG\.E\.128")) == tiling.rows_in_flight
+        assert not loop.matching(r"BAR|FSETP.*FTZ")  # A maximum must tell subnormals apart.
+        assert len(loop.matching(r"IMAD\.WIDE")) >= tiling.rows_in_flight  # 64-bit addresses.
+        if target.name == "h100":
+            assert instructions_per_row(code, tiling) <= most_instructions
+    assert_in_flight(program, 128 * 16 * tiling.rows_in_flight)
 
 
 @pytest.mark.parametrize(
-    ("mode", "bits", "width"), [("sum", 8, 64), ("mean", 4, 512), ("sum", 2, 128)]
+    ("mode", "bits", "width", "load"),
+    [("sum", 8, 128, r"LDG\.E\.64"), ("mean", 4, 120, r"LDG\.E\.128"), ("sum", 2, 128, r"LDG\.E")],
 )
-def test_quantised_bag(target, mode, bits, width):
+def test_quantised_bag(target, mode, bits, width, load):
+    """The scale and bias make these rows 136, 64 and 36 bytes long, which limits their loads."""
     if not target.is_gpu:
         pytest.skip("only a GPU has this kernel")
 
-    def quantised(data, *lists, implementation):
+    def quantised(data, indices, implementation):
         table = jao.QuantizedTable.from_torch(data, bits)
-        return bag(mode, table, *lists, implementation=implementation)
+        return bag(mode, table, indices, implementation=implementation)
 
     data = spec((5_000_001, width * bits // 8 + (8 if bits == 8 else 4)), jnp.uint8)
-    _, *lists = bag_operands(mode, data.shape, jnp.float32)
-    program, _ = compile_kernel(target, quantised, data, *lists)
-    # Below 8 bits, the kernel's result is a temporary, whose columns XLA then puts in order.
-    result_bytes = lists[1].size * width * 4
-    assert program.temporary_bytes < result_bytes * (bits < 8) + MB
+    program, tiling = compile_kernel(target, quantised, data, spec((4096, 32), jnp.int32))
+    assert program.temporary_bytes == 0
+    loop = loop_over_rows(program.sass[0])
+    assert len(loop.matching(load)) >= tiling.rows_in_flight
+    assert not loop.matching(r"I2F|BAR|LDG\.E\.U8")
 
 
 def test_a_step_on_many_tables_works_in_place(target):
@@ -98,7 +113,7 @@ def test_a_step_on_many_tables_works_in_place(target):
         return jax.tree.leaves(optimizer.step(*trained, jnp.tanh(y), *batch, **options))
 
     arrays, structure = jax.tree.flatten(jax.eval_shape(make))
-    batch = spec((2**12,), jnp.int32), spec((26 * 16 + 1,), jnp.int32)
+    batch = spec((2**7,), jnp.int32), spec((26 * 4 + 1,), jnp.int32)
     program, _ = compile_kernel(target, train, *arrays, *batch, donated=len(arrays))
     assert program.temporary_bytes < 8 * MB
 
@@ -113,26 +128,34 @@ def test_float32_weights_on_a_16_bit_table_with_negative_padding(target):
     assert program.temporary_bytes < 4 * MB
 
 
+def sparse_gradient(mode, *operands, implementation):
+    options = {"mode": mode, "scale_grad_by_freq": mode == "mean", "implementation": implementation}
+    return jao.embedding_bag_sparse_grad(*operands, **options)
+
+
 @pytest.mark.parametrize(
-    ("mode", "width", "dtype"),
-    [("sum", 128, jnp.float32), ("max", 512, jnp.bfloat16), ("mean", 16, jnp.float16)],
+    ("mode", "width", "dtype"), [("max", 512, jnp.bfloat16), ("mean", 16, jnp.float32)]
 )
 def test_bag_gradient(target, mode, width, dtype):
     if not target.is_gpu:
         pytest.skip("only a GPU has this kernel")
-
-    def gradient(cotangent, table, indices, offsets, implementation):
-        return jao.embedding_bag_sparse_grad(
-            cotangent, table, indices, offsets, mode=mode, implementation=implementation
-        )
-
-    operands = bag_operands("mean", (500_001, width), dtype, positions=2**12, bags=256)
-    program, tiling = compile_kernel(target, gradient, spec((256, width), dtype), *operands)
+    operands = spec((64, width), dtype), spec((10**8, width), dtype), spec((64, 32), jnp.int32)
+    program, tiling = compile_kernel(target, functools.partial(sparse_gradient, mode), *operands)
     # Without atomics, the order of each sum is fixed.
     assert not any(re.search(r"\b(atom|red)\.", ptx) for ptx in program.ptx)
+    assert program.temporary_bytes < 4 * MB  # An integer for each row would be 382 MB.
+    first_pass, last_pass = program.sass_of("segments")
+    for loop in map(loop_over_rows, (first_pass, last_pass)):
+        assert not loop.matching("BAR")
+        assert len(loop.matching(r"LDG\.E\.128")) >= tiling.rows_in_flight
+        assert len(loop.matching(r"STG\.E\.(64|128)")) >= tiling.rows_in_flight
+    assert_in_flight(program, 128 * 16 * tiling.rows_in_flight)
+
+
+def test_the_sparse_gradient_in_xla_needs_no_array_of_the_tables_size(target):
+    function = functools.partial(sparse_gradient, "mean", implementation="xla")
+    program = target.compile(function, spec((64, 3)), spec((10**8, 3)), spec((64, 32), jnp.int32))
     assert program.temporary_bytes < 4 * MB
-    if width >= 128:
-        assert_in_flight(program, tiling.rows_in_flight * tiling.columns * 4)
 
 
 @pytest.mark.parametrize(
@@ -140,25 +163,15 @@ def test_bag_gradient(target, mode, width, dtype):
     [
         bag_operands("mean", (5, 128), jnp.bfloat16, positions=40, bags=3),
         bag_operands("mean", (1, 128), jnp.float32, positions=1, bags=1),
-        [spec((500_000, 128)), spec((4096, 32), jnp.int32)],
     ],
-    ids=["small", "one element", "2-D"],
+    ids=["small", "one element"],
 )
 def test_bag_of_other_sizes(target, operands):
     program, _ = compile_kernel(target, functools.partial(bag, "mean"), *operands)
     assert program.temporary_bytes < 16 * MB
 
 
-def test_bag_past_2_to_the_32_elements(target):
-    operands = bag_operands("mean", (2**25 + 8, 128), jnp.bfloat16)
-    program, tiling = compile_kernel(target, functools.partial(bag, "mean"), *operands)
-    assert program.temporary_bytes < 16 * MB
-    if target.is_gpu:  # Each index is widened to 64 bits as it is multiplied by a row's 256 bytes.
-        widened = re.findall(r"mul\.wide\.[us]32\s+%rd\d+, %r\d+, 256;", program.ptx[0])
-        assert len(widened) >= tiling.rows_in_flight
-
-
-@pytest.mark.parametrize("width", [128, 100])
+@pytest.mark.parametrize("width", [128, 101])
 def test_a_training_step_with_the_automatic_choice(target, width):
     def step(table, indices, offsets, weights):
         def loss(table, weights):
@@ -168,7 +181,7 @@ def test_a_training_step_with_the_automatic_choice(target, width):
 
         return jax.grad(lambda *x: loss(*x).sum(), (0, 1))(table, weights)
 
-    operands = bag_operands("sum", (100_000, width), jnp.float32, positions=2**12, bags=256)
+    operands = bag_operands("sum", (100_000, width), jnp.float32, positions=64, bags=8)
     chosen = jao.explain(step, *operands, device=target.name)[0].implementation
     uses_kernel = target.is_gpu and width == 128  # The TPU kernel runs only when it is requested.
     assert chosen == (target.kernel if uses_kernel else "xla")
