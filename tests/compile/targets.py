@@ -1,12 +1,15 @@
 """Compiling for a GPU or TPU that is not there. Each process handles one target."""
 
+import contextlib
 import dataclasses
 import functools
+import os
 import pathlib
 import re
 import subprocess
 import sysconfig
 import tempfile
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
@@ -66,9 +69,11 @@ class Target:
             stale.unlink()
         # Without the default device Mosaic GPU would assume Hopper.
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.default_device(self._device):
-            program = jax.jit(function, donate_argnums=range(donated)).lower(*operands).compile()
+            lowered = jax.jit(function, donate_argnums=range(donated)).lower(*operands)
+            with _ptx_dumped_to(self._dump_folder):
+                program = lowered.compile()
         ptx, cubins, reports = [], [], ""
-        for path in self._dump_folder.glob("*.ptx"):
+        for path in sorted(self._dump_folder.glob("*.ptx")):
             ptx.append(path.read_text())
             reports += self._assemble(path)
             cubins.append(path.with_suffix(".cubin").read_bytes())
@@ -94,6 +99,23 @@ class Target:
         architecture = f"sm_{major}{minor}{'a' if major == 9 else ''}"
         command = [ptxas, "-v", "-arch", architecture, path, "-o", path.with_suffix(".cubin")]
         return subprocess.run(command, check=True, capture_output=True, text=True).stderr
+
+
+@contextlib.contextmanager
+def _ptx_dumped_to(folder):
+    """Given a folder, Mosaic logs every pass, which takes longer than compiling. So it prints."""
+    with mock.patch.dict(os.environ), tempfile.TemporaryFile("w+") as printed:
+        os.environ.pop("MOSAIC_GPU_DUMP_TO", None)
+        stdout = os.dup(1)
+        os.dup2(printed.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(stdout, 1)
+            os.close(stdout)
+        printed.seek(0)
+        for number, ptx in enumerate(re.split(r"(?m)^(?=\.version )", printed.read())[1:]):
+            (folder / f"{number:03}.ptx").write_text(ptx)
 
 
 def _disassemble(cubin):
