@@ -16,6 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from jax_ascend_ops.core import floats
+from jax_ascend_ops.core.division import divide
 from jax_ascend_ops.core.indexing import int32, iota, take
 from jax_ascend_ops.indexer import ieee
 from jax_ascend_ops.indexer.formats import ElementFormat
@@ -205,7 +206,7 @@ def read(
         codes = jnp.stack([codes % 16, codes // 16], -1).reshape(*slots.shape, 2 * codes.shape[-1])
     values = _look_up(_values(quantiser.element_format), codes)
     if quantiser.mode == STATIC:
-        keys = floats.divide(values, jnp.float32(quantiser.x_scale))
+        keys = divide(values, jnp.float32(quantiser.x_scale))
     elif quantiser.mode == ROW_SCALED:
         keys = values * scales
     else:

@@ -25,6 +25,7 @@ CPU_SWEEP = (
     {"columns": 256},
     {"depth": 512},
     {"int8_terms": 2},
+    {"int8_terms": 4},
 )
 
 _PANELS_BYTES = 2**18  # The packed part of x2 should stay in the second-level cache.
@@ -57,7 +58,9 @@ def _terms_per_word(problem: MatmulProblem, int8_terms: int | None) -> int:
         raise Declined(f"int8_terms must be 2 or 4; got {int8_terms}")
     if problem.dtype != np.int8:
         return 1
-    return int8_terms or (4 if host.has_vnni() and problem.k % 4 == 0 else 2)
+    # Without AVX-512 the automatic choice runs this kernel, and only pairs have been measured.
+    takes_four = host.has_vnni() and host.has_512_bit_vectors() and problem.k % 4 == 0
+    return int8_terms or (4 if takes_four else 2)
 
 
 def _even_parts(total: int, most: int, multiple: int) -> int:
@@ -108,16 +111,14 @@ def cpu_matmul(
         depth=depth,
         terms=terms,
         copies=copies,
-        slower=_slower_reason(problem, terms),
+        slower=_slower_reason(problem),
     )
 
 
-def _slower_reason(problem: MatmulProblem, terms: int) -> str | None:
+def _slower_reason(problem: MatmulProblem) -> str | None:
     """The kernel is chosen only for the kinds of problem on which it was measured faster."""
     if host.has_512_bit_vectors():
         return "it has been measured against XLA only on processors without AVX-512"
-    if terms == 4:
-        return "its int8 product for processors with VNNI has not been measured against XLA"
     if problem.m < _LEAST_ROWS or problem.n < _LEAST_COLUMNS or problem.k < _LEAST_TERMS:
         return (
             f"XLA can be faster unless M is at least {_LEAST_ROWS}, N {_LEAST_COLUMNS} and K "

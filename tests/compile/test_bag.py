@@ -78,10 +78,14 @@ def test_bag(target, mode, width, dtype, most_instructions):
 
 @pytest.mark.parametrize(
     ("mode", "bits", "width", "load"),
-    [("sum", 8, 128, r"LDG\.E\.64"), ("mean", 4, 120, r"LDG\.E\.128"), ("sum", 2, 128, r"LDG\.E")],
+    [
+        ("mean", 8, 128, r"LDG\.E\.64"),
+        ("sum", 4, 120, r"LDG\.E\.128"),
+        ("sum", 2, 16, r"LDG\.E\.64"),
+    ],
 )
 def test_quantised_bag(target, mode, bits, width, load):
-    """The scale and bias make these rows 136, 64 and 36 bytes long, which limits their loads."""
+    """The scale and bias make these rows 136, 64 and 8 bytes long, which limits their loads."""
     if not target.is_gpu:
         pytest.skip("only a GPU has this kernel")
 
@@ -92,7 +96,7 @@ def test_quantised_bag(target, mode, bits, width, load):
     data = spec((5_000_001, width * bits // 8 + (8 if bits == 8 else 4)), jnp.uint8)
     program, tiling = compile_kernel(target, quantised, data, spec((4096, 32), jnp.int32))
     assert program.temporary_bytes == 0
-    loop = loop_over_rows(program.sass[0])
+    loop = program.sass[0].innermost_loop_with("LDG")
     assert len(loop.matching(load)) >= tiling.rows_in_flight
     assert not loop.matching(r"I2F|BAR|LDG\.E\.U8")
 

@@ -85,16 +85,17 @@ def test_int8_sums_at_the_extremes_are_exact(terms):
 
 
 @pytest.mark.parametrize(
-    ("has_vnni", "k", "terms"), [(False, 128, 2), (True, 128, 4), (True, 130, 2)]
+    ("is_wide", "has_vnni", "k", "terms"),
+    [(True, False, 128, 2), (True, True, 128, 4), (True, True, 130, 2), (False, True, 128, 2)],
 )
-def test_int8_uses_vnni_only_by_name(monkeypatch, has_vnni, k, terms):
-    monkeypatch.setattr(host, "has_512_bit_vectors", lambda: False)
+def test_int8_uses_vnni_only_by_name(monkeypatch, is_wide, has_vnni, k, terms):
+    monkeypatch.setattr(host, "has_512_bit_vectors", lambda: is_wide)
     monkeypatch.setattr(host, "has_vnni", lambda: has_vnni)
     operands = spec((64, k), np.int8), spec((k, 64), np.int8)
     (named,) = jao.explain(functools.partial(jao.matmul, implementation="pallas_cpu"), *operands)
     assert named.tiling.kernel_tiling.terms == terms
     (automatic,) = jao.explain(functools.partial(jao.matmul), *operands)
-    assert automatic.implementation == ("xla" if terms == 4 else "pallas_cpu")
+    assert automatic.implementation == ("xla" if is_wide else "pallas_cpu")
 
 
 def test_pow_is_within_six_ulp_and_has_the_special_cases_of_c():

@@ -133,7 +133,7 @@ _EXAMPLES = [
     _arithmetic("add", "add", "add"),
     _arithmetic("sub", "subtract", "sub"),
     _arithmetic("mul", "multiply", "mul", transformed=True),
-    # A GPU's or TPU's division may be 2 ULP off, in XLA or in the kernel.
+    # A TPU's division may be 2 ULP off. Elsewhere `check` reports an error of 0.
     _arithmetic("realdiv", "divide", "div", tolerance=Tolerance(ulps=4)),
     _predicate("less", [_F32] * 2),
     _predicate("greater", [_F32] * 2),

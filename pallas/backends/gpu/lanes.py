@@ -24,10 +24,12 @@ from jax_ascend_ops.pallas.compat import ir, llvm, mgpu, plgpu
 _SHAPE = (GPU_THREADS,)
 
 
+@functools.cache
 def _layout(vector: int) -> Any:
     return tile_layout((GPU_THREADS, 1), vector)
 
 
+@functools.cache
 def _scalar_layout() -> Any:
     return _layout(1).reduce(1)
 
@@ -170,7 +172,7 @@ def _shuffle(x: jax.Array, mode: str, operand: int, lanes: int) -> jax.Array:
         one_element = ir.VectorType.get((1,), mgpu.utils.dtype_to_ir_type(dtype))
         return _scalars(llvm.bitcast(one_element, word), dtype)
 
-    return shuffle(x)
+    return shuffle(in_threads(x))
 
 
 def _scalars(register: Any, dtype: np.dtype) -> Any:

@@ -56,20 +56,6 @@ def swizzle_transforms(dtype: np.dtype, columns: int) -> tuple[Any, Any]:
     return tiles, plgpu.SwizzleTransform(line * dtype.itemsize)
 
 
-def row_layout(columns: int, vector: int) -> Any:
-    """The layout of a row whose length is a multiple of 16. Spare threads duplicate the others."""
-    if columns % 32:
-        lanes = (plgpu.Replicated(2), -2)
-        return plgpu.Layout.TILED(plgpu.Tiling(((16,), (1,))), (plgpu.Replicated(4),), lanes, -1)
-    if columns % GPU_THREADS == 0:
-        return plgpu.Layout.WG_STRIDED((columns,), vec_size=vector)
-    if columns % 64 == 0:
-        tiles, warps = ((64,), (32,), (1,)), (plgpu.Replicated(2), -3)
-    else:
-        tiles, warps = ((32,), (1,)), (plgpu.Replicated(4),)  # type: ignore[assignment]
-    return plgpu.Layout.TILED(plgpu.Tiling(tiles), warp_dims=warps, lane_dims=(-2,), vector_dim=-1)
-
-
 def load_tile(ref: jax.Ref, start: jax.Array | int, size: int, vector: int) -> jax.Array:
     """`ref[start : start + size]`, with `vector` elements per load. `start` must align to that."""
     layout = plgpu.Layout.WG_STRIDED((size,), vec_size=vector)

@@ -43,7 +43,7 @@ def load_rows(
         zero_if_skipped: If false, a skipped row is arbitrary, which saves some instructions.
     """
     dtype, shape = np.dtype(dtype or source.dtype), (rows.shape[0], width)
-    columns = _for_each_row(columns, rows, layout, interpret)
+    rows, columns = _for_each_row(rows, columns, layout, interpret)
     if interpret:
         return _take(source, rows, columns, width, dtype, zero_if_skipped)
 
@@ -80,7 +80,7 @@ def store_rows(
 
     There is no barrier, so the kernel must not read `target`. A target of bytes takes any dtype.
     """
-    columns = _for_each_row(columns, rows, layout, interpret)
+    rows, columns = _for_each_row(rows, columns, layout, interpret)
     if interpret:
         _put(target, rows, columns, tile)
         return
@@ -96,14 +96,15 @@ def store_rows(
                 piece = mgpu.utils.vector_slice(register, slice(at, at + step))
                 _store(is_inside, start + at * dtype.itemsize, piece, step * dtype.itemsize)
 
-    store(target, rows, columns, tile)
+    store(target, rows, columns, plgpu.layout_cast(tile, layout))
 
 
 def _for_each_row(
-    columns: jax.Array | int, rows: jax.Array, layout: Any, interpret: bool
-) -> jax.Array:
-    columns = jnp.broadcast_to(jnp.int32(columns), rows.shape)
-    return columns if interpret else plgpu.layout_cast(columns, layout.reduce(1))
+    rows: jax.Array, columns: jax.Array | int, layout: Any, interpret: bool
+) -> list[jax.Array]:
+    """Without a cast, `inline_mgpu` fails to compile if an operand folds to a constant."""
+    both = jnp.broadcast_arrays(rows, jnp.int32(columns))
+    return both if interpret else [plgpu.layout_cast(x, layout.reduce(1)) for x in both]
 
 
 def _take(
@@ -127,13 +128,14 @@ def _take(
 def _put(target: jax.Ref, rows: jax.Array, columns: jax.Array, tile: jax.Array) -> None:
     """The interpreter's store. It goes row by row, so that races and bounds are checked."""
     tile = lax.bitcast_convert_type(tile, target.dtype).reshape(rows.size, -1)
-    is_inside = _is_inside(target, rows)
-    (stored,) = jnp.nonzero(is_inside, size=rows.size)
 
-    @pl.loop(np.int32(0), is_inside.sum(dtype=jnp.int32))
+    @pl.loop(np.int32(0), np.int32(rows.size))
     def _(number: jax.Array) -> None:
-        row = stored[number]
-        target[rows[row], pl.ds(columns[row], tile.shape[1])] = tile[row]
+        row, column, values = (x[number] for x in (rows, columns, tile))
+
+        @pl.when(_is_inside(target, row))
+        def _() -> None:
+            target[row, pl.ds(column, values.size)] = values
 
 
 def _is_inside(matrix: jax.Ref, rows: jax.Array) -> jax.Array:
@@ -141,7 +143,7 @@ def _is_inside(matrix: jax.Ref, rows: jax.Array) -> jax.Array:
 
 
 def _vectors(
-    matrix: Any, rows: Any, columns: Any, shape: tuple[int, int], dtype: np.dtype, layout: Any
+    matrix: Any, rows: Any, columns: Any, shape: tuple[int, ...], dtype: np.dtype, layout: Any
 ) -> Iterator[tuple[Any, Any]]:
     """For each of a thread's vectors: whether its row is in the matrix, and its address there."""
     form, int32 = layout.to_mgpu(), inline.integer(32)
