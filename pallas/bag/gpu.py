@@ -103,7 +103,7 @@ def _pool_bag(features: int, thread: "_Thread", segments: Any, *out_refs: jax.Re
         size = np.int32(thread.tiling.segment)
         count = jnp.where(thread.is_long(start, stop), lax.div(stop - start, size), 0)
         first = lax.div(start + (size - 1), size)
-        pooled = thread.add_segments(pooled, *segments, first, first + count)
+        pooled = thread.add_segments(pooled, segments, first, first + count)
         start += count * size
     states, tally = thread.add_rows(pooled, start, stop)
     first_row = None if pooling.is_sum else thread.row_at(pooling.first_position(tally))
@@ -212,12 +212,12 @@ class _Thread(Generic[State, Tally]):
     def add_segments(
         self,
         pooled: tuple[list[State], Tally],
-        row_refs: Sequence[jax.Ref],
-        tally_refs: Any,
+        segments: tuple[Sequence[jax.Ref], Any],
         start: jax.Array,
         stop: jax.Array,
     ) -> tuple[list[State], Tally]:
-        """Adds the first launch's results for the segments in [start, stop)."""
+        """Adds the first launch's rows and tallies, for the segments in [start, stop)."""
+        row_refs, tally_refs = segments
         groups, pooling, vector = self.groups, self.pooling, self._rows.vector
         # The loads of a step take no more registers than those of a step of rows.
         floats = vector * len(self._rows.columns) * len(row_refs)

@@ -101,7 +101,7 @@ def _sum_span(
     first, last = (groups.load_scalar(entries.targets, at) for at in (start, stop - 1))
     zeros = in_threads(jnp.zeros((GPU_THREADS, vector), jnp.float32))
 
-    def fetch(step: jax.Array) -> list[Any]:
+    def fetch(step: jax.Array | int) -> list[Any]:
         """For each entry that a lane is dealt: its source row, scalars, target and next target."""
         return [
             (

@@ -186,10 +186,7 @@ class _Writer:
         if (ref := self.scales_ref) is None:
             return
         count = math.gcd(4 // ref.dtype.itemsize, len(scales), ref.shape[1])
-        slot, one_lane = (
-            jnp.where(self.lane == 0, slot, -1),
-            lanes.Groups(1, self.threads.interpret),
-        )
+        slot = jnp.where(self.lane == 0, slot, -1)
         for first in range(0, len(scales), count):
             parts = (scale << 8 * k for k, scale in enumerate(scales[first : first + count]))
             word = lanes.widen(functools.reduce(jnp.bitwise_or, parts), 1)
@@ -197,4 +194,4 @@ class _Writer:
                 word = lax.bitcast_convert_type(word, ref.dtype)
             else:
                 word = word.astype(f"int{8 * count}")
-            one_lane.store(ref, slot, first_group + first, word)
+            self.threads.alone.store(ref, slot, first_group + first, word)

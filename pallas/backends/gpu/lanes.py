@@ -132,7 +132,7 @@ class Groups:
             scalars = combine(scalars, others)
         return scalars
 
-    def steps_of_warp(self, items: jax.Array, per_step: int) -> jax.Array:
+    def steps_of_warp(self, items: jax.Array, per_step: int = 1) -> jax.Array:
         """The scalar trip count of a loop in which each group has so many items to get through.
 
         It is the most that a group of the warp needs, so the loop may hold shuffles but no barrier.
