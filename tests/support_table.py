@@ -7,7 +7,6 @@ that; see `tests.hardware_trials`. `.ci/support` makes all the columns.
 
 import functools
 import importlib.util
-import os
 import pathlib
 import sys
 import tempfile
@@ -63,9 +62,7 @@ def has_kernel(probe, column):
 
 @functools.cache
 def compiler(name):
-    folder = tempfile.mkdtemp()
-    os.environ.update(MOSAIC_GPU_DUMP_TO=folder)
-    return Target(name, pathlib.Path(folder))
+    return Target(name, pathlib.Path(tempfile.mkdtemp()))
 
 
 def cell(probe, column):

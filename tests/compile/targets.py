@@ -59,6 +59,7 @@ class Target:
         self.name, self.is_gpu, self._dump_folder = name, name in GPUS, dump_folder
         self.kernel = "pallas_gpu" if self.is_gpu else "pallas_tpu"
         self.custom_call = "mosaic_gpu" if self.is_gpu else "tpu_custom_call"
+        os.environ.update(MOSAIC_GPU_DUMP_TO=str(dump_folder), MOSAIC_GPU_DUMP_PTX="1")
         self._device = _gpu(name) if self.is_gpu else _tpu(name)
 
     def compile(self, function, *operands, donated=0):
