@@ -26,6 +26,7 @@ ir: Any = _LazyModule("jaxlib.mlir.ir")
 arith: Any = _LazyModule("jaxlib.mlir.dialects.arith")
 llvm: Any = _LazyModule("jaxlib.mlir.dialects.llvm")
 memref: Any = _LazyModule("jaxlib.mlir.dialects.memref")
+vector: Any = _LazyModule("jaxlib.mlir.dialects.vector")
 
 
 def gpu_unsupported_reason() -> str | None:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ascend_ops.pallas.backends.gpu.lanes import Groups, element_numbers, widen
+from jax_ascend_ops.pallas.backends.gpu.lanes import Groups, element_numbers, to_float32, widen
 from jax_ascend_ops.pallas.bag.arithmetic import Packing
 
 _TWO_TO_THE_23 = 0x4B000000  # The bits of the float whose lowest bit is worth 1.
@@ -43,7 +43,7 @@ class FloatRows:
 
     def decode(self, loaded: list[jax.Array]) -> list[jax.Array]:
         """The float32 tiles. It is apart from `load`, so that many loads can come first."""
-        return [tile.astype(jnp.float32) for tile in loaded]
+        return [to_float32(tile, interpret=self.groups.interpret) for tile in loaded]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,7 +23,6 @@ from jax_ascend_ops.pallas.cache_write.gpu_strips import (
     load_strips,
     look_up,
     store_codes,
-    to_float32,
 )
 from jax_ascend_ops.pallas.cache_write.tiling import GPU_LANE_ELEMENTS, GpuWriteTiling
 from jax_ascend_ops.pallas.compat import pl
@@ -126,7 +125,7 @@ class _Writer:
     ) -> jax.Array:
         """Returns the slot if the key is left for `write_rare`, and -1 otherwise."""
         interpret, per_group = self.threads.interpret, self.group // self._strip
-        strips = [to_float32(strip, interpret=interpret) for strip in key]
+        strips = [lanes.to_float32(strip, interpret=interpret) for strip in key]
         sizes = [shortcut.magnitude_bits(strip) for strip in strips]
         maxima = [
             self._amax(functools.reduce(jnp.maximum, sizes[first : first + per_group]))

@@ -1,4 +1,4 @@
-"""The loads, conversions and stores of the GPU's cache write that Pallas cannot say.
+"""The loads and stores of the GPU's cache write that Pallas cannot say.
 
 A strip is a tile [128, n] with a vector for each thread, as in `backends.gpu.lanes`. The vectors of
 a group of lanes are consecutive in their row, and so are the strips of a list. Each function has a
@@ -11,15 +11,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jax_ascend_ops.pallas.backends.gpu import inline
-from jax_ascend_ops.pallas.backends.gpu.lanes import Groups, thread_numbers
-from jax_ascend_ops.pallas.backends.gpu.layouts import tile_layout
+from jax_ascend_ops.pallas.backends.gpu.lanes import Groups, thread_numbers, vector_layout
 from jax_ascend_ops.pallas.backends.gpu.rows import load_rows, store_rows
 from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS
 from jax_ascend_ops.pallas.cache_write.tiling import GPU_LANE_ELEMENTS
-from jax_ascend_ops.pallas.compat import arith, ir, llvm, mgpu, plgpu, read_only_ref_type
+from jax_ascend_ops.pallas.compat import arith, plgpu, read_only_ref_type
 
 
 def load_strips(
@@ -35,29 +33,11 @@ def load_strips(
     return [strip.reshape(GPU_THREADS, vector) for strip in jnp.split(loaded, count, axis=1)]
 
 
-def to_float32(x: jax.Array, *, interpret: bool) -> jax.Array:
-    """`x.astype(float32)`. Mosaic's own takes two instructions for every second bfloat16."""
-    if interpret or x.dtype != jnp.bfloat16:
-        return x.astype(jnp.float32)
-    shape, layout = x.shape, _layout(x.shape[1])
-
-    @plgpu.inline_mgpu(
-        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.int32, layout)
-    )
-    def widen(_: Any, x: Any) -> Any:
-        words = ir.VectorType.get((shape[1] // 2,), inline.integer(32))
-        pairs = map(inline.scalar, _elements(llvm.bitcast(words, x.registers.item())))
-        bits = [half.registers.item() for pair in pairs for half in (pair << 16, pair & -(2**16))]
-        return inline.fragments([_vector(bits)], shape, layout, is_signed=True)
-
-    return lax.bitcast_convert_type(widen(x), jnp.float32)
-
-
 def look_up(table: jax.Ref, indices: jax.Array, *, interpret: bool) -> jax.Array:
     """`table[indices]` as int32, for a uint8 vector in global memory that has every index."""
     if interpret:
         return table[...][indices].astype(jnp.int32)
-    shape, layout = indices.shape, _layout(indices.shape[1])
+    shape, layout = indices.shape, vector_layout(indices.shape[1])
 
     @plgpu.inline_mgpu(
         arg_types=(read_only_ref_type(), layout),
@@ -65,11 +45,11 @@ def look_up(table: jax.Ref, indices: jax.Array, *, interpret: bool) -> jax.Array
     )
     def load(_: Any, table: Any, indices: Any) -> Any:
         start, entries = inline.address(table, 64), []
-        for index in _elements(indices.registers.item()):
+        for index in inline.elements_of(indices.registers.item()):
             address = start + inline.scalar(arith.extui(inline.integer(64), index))
             text = "ld.global.nc.u8 $0, [$1];"
             entries.append(inline.ptx(text, "=r,l", address, result=inline.integer(32)))
-        return inline.fragments([_vector(entries)], shape, layout, is_signed=True)
+        return inline.fragments([inline.vector_of(entries)], shape, layout, is_signed=True)
 
     return load(table, indices)
 
@@ -96,38 +76,26 @@ def store_codes(
     access = math.gcd(shape[1], target.shape[1])
 
     @plgpu.inline_mgpu(
-        arg_types=(_layout(GPU_LANE_ELEMENTS),),
-        return_type=plgpu.ShapeDtypeStruct(shape, jnp.uint8, _layout(access)),
+        arg_types=(vector_layout(GPU_LANE_ELEMENTS),),
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.uint8, vector_layout(access)),
     )
     def pack(_: Any, codes: Any) -> Any:
-        packed = _elements(codes.registers.item())
+        packed = inline.elements_of(codes.registers.item())
         if codes_per_byte == 2:
             pairs = zip(*(map(inline.scalar, packed[k::2]) for k in (0, 1)), strict=True)
             packed = [(low + high * 16).registers.item() for low, high in pairs]
         if codes.mlir_dtype != inline.integer(8):
             packed = [arith.trunci(inline.integer(8), each) for each in packed]
-        vectors = [_vector(packed[at : at + access]) for at in range(0, len(packed), access)]
-        return inline.fragments(vectors, shape, _layout(access), is_signed=False)
+        vectors = [
+            inline.vector_of(packed[at : at + access]) for at in range(0, len(packed), access)
+        ]
+        return inline.fragments(vectors, shape, vector_layout(access), is_signed=False)
 
     for codes, at in zip(strips, _starts(threads, column, len(strips), shape[1]), strict=True):
-        store_rows(target, rows, at, pack(codes), _layout(access), interpret=False)
+        store_rows(target, rows, at, pack(codes), vector_layout(access), interpret=False)
 
 
 def _starts(threads: Groups, column: jax.Array | int, count: int, vector: int) -> list[jax.Array]:
     """The column of a thread's vector in each strip."""
     first = (thread_numbers() & (threads.lanes - 1)) * vector + column
     return [first + number * threads.lanes * vector for number in range(count)]
-
-
-def _layout(vector: int) -> Any:
-    return tile_layout((GPU_THREADS, 1), vector)
-
-
-def _elements(vector: Any) -> list[Any]:
-    positions = (mgpu.c(k, inline.integer(32)) for k in range(vector.type.shape[0]))
-    return [llvm.extractelement(vector, position) for position in positions]
-
-
-def _vector(elements: list[Any]) -> Any:
-    one_element = ir.VectorType.get((1,), elements[0].type)
-    return mgpu.utils.vector_concat([llvm.bitcast(one_element, each) for each in elements])

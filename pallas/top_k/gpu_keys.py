@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ascend_ops.pallas.backends.gpu import inline
-from jax_ascend_ops.pallas.backends.gpu.elements import elements_of, take
+from jax_ascend_ops.pallas.backends.gpu.elements import take
 from jax_ascend_ops.pallas.backends.gpu.layouts import tile_layout
 from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS
-from jax_ascend_ops.pallas.compat import ir, mgpu, plgpu
+from jax_ascend_ops.pallas.compat import mgpu, plgpu
 from jax_ascend_ops.pallas.top_k.tiling import GPU_VECTOR
 
 Relation = Literal["ge", "gt", "eq"]  # As both PTX and `jax.lax` name them.
@@ -46,11 +46,9 @@ def count_by_thread(
     def count(_: Any, keys: Any, threshold: Any) -> Any:
         counts = [inline.constant(0)] * GPU_VECTOR  # Several, so that additions can overlap.
         for register in keys.registers.flat:
-            pairs = zip(counts, elements_of(register), strict=True)
+            pairs = zip(counts, inline.elements_of(register), strict=True)
             counts = [_update(text, count, inline.scalar(key), threshold) for count, key in pairs]
-        one_element = ir.VectorType.get((1,), inline.integer(32))
-        parts = [mgpu.utils.bitcast(count.registers.item(), one_element) for count in counts]
-        vector = mgpu.utils.vector_concat(parts)
+        vector = inline.vector_of([count.registers.item() for count in counts])
         return inline.fragments([vector], shape, key_layout(), is_signed=True)
 
     return count(keys, threshold).sum(1, jnp.int32)
@@ -92,7 +90,7 @@ def list_indices(
         base = inline.address(target, 32)
         place, end = base + 4 * inline.own_words(starts)[0], base + 4 * target.type.shape[0]
         first_index = inline.scalar(mgpu.utils.thread_idx()) * keys.shape[1]
-        own_keys = (key for register in keys.registers.flat for key in elements_of(register))
+        own_keys = (key for register in keys.registers.flat for key in inline.elements_of(register))
         for column, key in enumerate(own_keys):
             text = (
                 f"{{ .reg .pred kept; .reg .b32 index; setp.{relation}.s32 kept, $2, $3; "

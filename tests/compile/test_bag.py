@@ -49,7 +49,7 @@ def instructions_per_row(code, tiling):
         ("max", 32, jnp.bfloat16, 8),
         # To convert and add 512 bytes of 16-bit floats takes 16 instructions by itself.
         ("sum", 256, jnp.float16, 28),
-        ("mean", 2304, jnp.bfloat16, 9 * 30),
+        ("mean", 2304, jnp.bfloat16, 9 * 28),
     ],
 )
 def test_bag(target, mode, width, dtype, most_instructions):

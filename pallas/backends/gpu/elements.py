@@ -8,9 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ascend_ops.pallas.compat import _LazyModule, arith, ir, mgpu, plgpu, read_only_ref_type
-
-_vector: Any = _LazyModule("jaxlib.mlir.dialects.vector")
+from jax_ascend_ops.pallas.backends.gpu.inline import elements_of
+from jax_ascend_ops.pallas.compat import arith, ir, mgpu, plgpu, read_only_ref_type, vector
 
 
 def take(
@@ -35,7 +34,7 @@ def take(
 
         def load_register(register: Any) -> Any:
             starts = (_index(index) for index in elements_of(register)[::run])
-            runs = [_vector.load(run_type, source, [at], alignment=run_bytes) for at in starts]
+            runs = [vector.load(run_type, source, [at], alignment=run_bytes) for at in starts]
             return mgpu.utils.vector_concat(runs)
 
         registers = np.frompyfunc(load_register, 1, 1)(indices.registers)
@@ -56,11 +55,6 @@ def store_result(target: jax.Ref, values: jax.Array, layout: Any, *, interpret: 
         values.store_untiled(target, optimized=False)
 
     store(target, values)
-
-
-def elements_of(register: Any) -> list[Any]:
-    """The scalars in one register of a `FragmentedArray`."""
-    return [_vector.extract(register, [], [k]) for k in range(register.type.shape[0])]
 
 
 def _index(value: Any) -> Any:

@@ -28,6 +28,17 @@ def own_words(array: Any) -> list[Any]:
     return [scalar(mgpu.utils.bitcast(register, integer(32))) for register in array.registers.flat]
 
 
+def elements_of(vector: Any) -> list[Any]:
+    """The MLIR values in one register of a `FragmentedArray`."""
+    positions = (mgpu.c(k, integer(32)) for k in range(vector.type.shape[0]))
+    return [llvm.extractelement(vector, position) for position in positions]
+
+
+def vector_of(elements: list[Any]) -> Any:
+    one_element = ir.VectorType.get((1,), elements[0].type)
+    return mgpu.utils.vector_concat([llvm.bitcast(one_element, each) for each in elements])
+
+
 def address(ref: Any, bits: int) -> Any:
     return scalar(llvm.ptrtoint(integer(bits), mgpu.utils.memref_ptr(ref)))
 

@@ -25,23 +25,24 @@ _SHAPE = (GPU_THREADS,)
 
 
 @functools.cache
-def _layout(vector: int) -> Any:
+def vector_layout(vector: int) -> Any:
+    """The layout of a tile [128, n] that each thread holds in vectors of this length."""
     return tile_layout((GPU_THREADS, 1), vector)
 
 
 @functools.cache
 def _scalar_layout() -> Any:
-    return _layout(1).reduce(1)
+    return vector_layout(1).reduce(1)
 
 
 def in_threads(x: jax.Array) -> jax.Array:
     """Gives an array [128] or a tile its layout, which Mosaic cannot infer for a constant."""
-    return plgpu.layout_cast(x, _scalar_layout() if x.ndim == 1 else _layout(x.shape[1]))
+    return plgpu.layout_cast(x, _scalar_layout() if x.ndim == 1 else vector_layout(x.shape[1]))
 
 
 def widen(x: jax.Array, vector: int) -> jax.Array:
     """The tile in which each thread repeats its scalar."""
-    return spread(x, (0,), (GPU_THREADS, vector), _layout(vector))
+    return spread(x, (0,), (GPU_THREADS, vector), vector_layout(vector))
 
 
 def element_numbers(vector: int) -> jax.Array:
@@ -51,6 +52,24 @@ def element_numbers(vector: int) -> jax.Array:
 
 def thread_numbers() -> jax.Array:
     return in_threads(lax.iota(jnp.int32, GPU_THREADS))
+
+
+def to_float32(x: jax.Array, *, interpret: bool) -> jax.Array:
+    """`x.astype(float32)`. Mosaic's own takes two instructions for every second bfloat16."""
+    if interpret or x.dtype != jnp.bfloat16:
+        return x.astype(jnp.float32)
+    shape, layout = x.shape, vector_layout(x.shape[1])
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.int32, layout)
+    )
+    def convert(_: Any, x: Any) -> Any:
+        words = ir.VectorType.get((shape[1] // 2,), inline.integer(32))
+        pairs = map(inline.scalar, inline.elements_of(llvm.bitcast(words, x.registers.item())))
+        bits = [half.registers.item() for pair in pairs for half in (pair << 16, pair & -(2**16))]
+        return inline.fragments([inline.vector_of(bits)], shape, layout, is_signed=True)
+
+    return lax.bitcast_convert_type(convert(x), jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +88,7 @@ class Groups:
         self, source: jax.Ref, rows: jax.Array, columns: jax.Array | int, vector: int, **how: Any
     ) -> jax.Array:
         """Each thread's vector at its row and column. `load_rows` takes the keywords."""
-        layout = _layout(vector)
+        layout = vector_layout(vector)
         return load_rows(source, rows, columns, vector, layout, interpret=self.interpret, **how)
 
     def load_scalar(self, source: jax.Ref, rows: jax.Array) -> jax.Array:
@@ -80,7 +99,7 @@ class Groups:
         self, target: jax.Ref, rows: jax.Array, columns: jax.Array | int, tile: jax.Array
     ) -> None:
         """Stores each thread's vector. A group's vectors must be consecutive, in the same row."""
-        layout = _layout(tile.shape[1])
+        layout = vector_layout(tile.shape[1])
         if self.interpret:  # Each store is slow there, so one serves a whole group.
             rows, columns = (jnp.broadcast_to(x, _SHAPE)[:: self.lanes] for x in (rows, columns))
             tile = tile.reshape(rows.size, -1)
@@ -93,7 +112,7 @@ class Groups:
             return list(tile.T)
         column = plgpu.ShapeDtypeStruct(_SHAPE, dtype, _scalar_layout())
 
-        @plgpu.inline_mgpu(arg_types=(_layout(vector),), return_type=[column] * vector)
+        @plgpu.inline_mgpu(arg_types=(vector_layout(vector),), return_type=[column] * vector)
         def split(_: Any, tile: Any) -> list[Any]:
             register = tile.registers.item()
             pieces = (mgpu.utils.vector_slice(register, slice(k, k + 1)) for k in range(vector))

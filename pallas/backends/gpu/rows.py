@@ -179,8 +179,7 @@ def _load(condition: Any, address: Any, size: int, or_zero: bool) -> Any:
     words = [llvm.extractvalue(word, loaded, [k]) for k in range(count)] if count > 1 else [loaded]
     if size == 1:
         words = [arith.trunci(inline.integer(8), loaded)]
-    as_vector = ir.VectorType.get((1,), words[0].type)
-    return mgpu.utils.vector_concat([mgpu.utils.bitcast(each, as_vector) for each in words])
+    return inline.vector_of(words)
 
 
 def _store(condition: Any, address: Any, vector: Any, size: int) -> None:
@@ -188,7 +187,7 @@ def _store(condition: Any, address: Any, vector: Any, size: int) -> None:
     packed = llvm.bitcast(
         ir.VectorType.get((len(names),), inline.integer(min(bits, 8 * size))), vector
     )
-    words = [llvm.extractelement(packed, mgpu.c(k, inline.integer(32))) for k in range(len(names))]
+    words = inline.elements_of(packed)
     if size == 1:
         words = [arith.extui(inline.integer(16), words[0])]
     inline.ptx(
