@@ -64,7 +64,8 @@ def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> tuple[j
 
 _divide.defjvp(_differentiate, symbolic_zeros=True)
 _divide_p = Primitive("ascend_divide")
-_divide_p.def_impl(jax.jit(_divide_p.bind))
+# Under `disable_jit`, a plain `jit` of the primitive would call itself.
+_divide_p.def_impl(jax.disable_jit(False)(jax.jit(_divide_p.bind)))
 _divide_p.def_abstract_eval(lambda a, b: jax.make_jaxpr(floats.divide)(a, b).out_avals[0])
 batching.primitive_batchers[_divide_p] = _batch
 mlir.register_lowering(_divide_p, mlir.lower_fun(floats.divide, multiple_results=False))

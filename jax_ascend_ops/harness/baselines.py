@@ -71,6 +71,8 @@ def torch_baselines(
             continue
         try:
             run(function)
+        except torch.OutOfMemoryError:  # `trial` tries again with fewer processes.
+            raise
         except RuntimeError as error:  # For example, torch.compile finds no C++ compiler.
             errors[name] = str(error).partition("\n")[0]
         else:

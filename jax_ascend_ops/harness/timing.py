@@ -56,7 +56,8 @@ def empty_call(inputs: InputSets) -> Repeatable:
 def float32_matmul() -> Repeatable:
     """A large square product in XLA. Its rate shows what the device's float32 arithmetic allows."""
     x = normal(generator("matmul", 0), (_MATMUL_SIZE, _MATMUL_SIZE))
-    return cycling_call(jax.jit(functools.partial(jnp.dot, precision="highest")), [[x, x.T]], 0)
+    product = jax.jit(functools.partial(jnp.dot, precision="highest")).lower(x, x.T).compile()
+    return cycling_call(product, [[x, x.T]], 0)
 
 
 def shuffled_turns(names: Collection[str], rounds: int) -> Iterator[str]:

@@ -31,7 +31,8 @@ class Operands(NamedTuple):
 
     Attributes:
         table: [V, D], or uint8 [V, bytes] if it is quantised.
-        indices: int32 [N], or [B, L] without bounds. They may be outside the table.
+        indices: int32 [N], or [B, L] without bounds. They may be outside the table. There are
+            under 2³⁰, so positions a little past the end do not overflow.
         bounds: int32 [B + 1], non-decreasing and within [0, N], or None.
         weights: float32 with the shape of `indices`, or None.
     """
@@ -164,7 +165,7 @@ class _Thread(Generic[State, Tally]):
         bits = (self.num_bags - 1).bit_length()
 
         def try_bit(step: jax.Array, bag: jax.Array) -> jax.Array:
-            later = jnp.minimum(bag + (np.int32(1) << bits - 1 - step), self.num_bags - 1)
+            later = jnp.minimum(bag + (np.int32(1) << (bits - 1 - step)), self.num_bags - 1)
             start = self.groups.load_scalar(self._refs.bounds, later)
             return jnp.where(start <= position, later, bag)
 
@@ -222,7 +223,7 @@ class _Thread(Generic[State, Tally]):
         # The loads of a step take no more registers than those of a step of rows.
         floats = vector * len(self._rows.columns) * len(row_refs)
         in_flight = max(self.tiling.rows_in_flight * 4 // floats, 1)
-        is_sharer = (thread_numbers() & self._sharers - 1) == 0
+        is_sharer = (thread_numbers() & (self._sharers - 1)) == 0
 
         def load(number: jax.Array) -> Any:
             tiles = [
@@ -280,7 +281,8 @@ class _Thread(Generic[State, Tally]):
                 self.pooling.add(state, tile, position, is_kept)
                 for state, tile in zip(states, tiles, strict=True)
             ]
-        # Beside the rounding of narrower elements, that of two segments' sums does not count.
+        # At most two segments of rows are added in a row. What float32 loses there is far below
+        # the rounding of a 16-bit or quantised table's own elements, so those skip the Kahan step.
         is_float32 = self._refs.table.dtype == jnp.float32
         return list(map(self.pooling.compensate, states)) if is_float32 else states
 

@@ -70,7 +70,8 @@ def write_rows(
             writer.write_common(shortcut, key, jnp.where(token < slots.size, slot, -1), *table_ref)
             for token, key, slot in zip(tokens, keys, targets, strict=True)
         ]
-        steps_needed = (jnp.where(slot >= 0, step + 1, 0) for step, slot in enumerate(left))
+        # The warp replays each step up to its last with a rare key, and stores only those keys.
+        steps_needed = (jnp.where(slot >= 0, np.int32(n), 0) for n, slot in enumerate(left, 1))
 
         @pl.loop(np.int32(0), threads.steps_of_warp(functools.reduce(jnp.maximum, steps_needed)))
         def _(step: jax.Array) -> None:

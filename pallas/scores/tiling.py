@@ -76,9 +76,19 @@ class ScoreTiling(Tiling):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class GpuScoreTiling(ScoreTiling):
-    """Adds the number of `stages`, of 128 keys each, that a block has in shared memory."""
+    """Adds what only a GPU has.
+
+    Attributes:
+        stages: How many, of 128 keys each, a block has in shared memory.
+        unportable: A message if the program may run on another GPU, or None.
+    """
 
     stages: int
+    unportable: str | None = None
+
+    @property
+    def reason_to_avoid(self) -> str | None:
+        return self.copies or self.unportable
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

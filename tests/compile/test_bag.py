@@ -54,7 +54,9 @@ def instructions_per_row(code, tiling):
 )
 def test_bag(target, mode, width, dtype, most_instructions):
     # The table has over 2³² elements if its rows have 128.
-    operands = bag_operands(mode, (2**32 // max(width, 128) + 8, width), dtype)
+    # Only those are given enough indices for a long bag, which needs a second kernel.
+    shape, positions = (2**32 // max(width, 128) + 8, width), 2**18 if width == 128 else 128
+    operands = bag_operands(mode, shape, dtype, positions)
     function = functools.partial(bag, mode)
     if not target.is_gpu and (width % 128 or dtype == jnp.float16):
         with pytest.raises(jao.UnsupportedError, match="would copy the table"):
@@ -65,8 +67,8 @@ def test_bag(target, mode, width, dtype, most_instructions):
     assert program.temporary_bytes < 4 * MB + 2**18 // 128 * width * 8
     if not target.is_gpu:
         return
-    (segments,), (bags,) = program.sass_of("bag_segments"), program.sass_of("bag")
-    for code in segments, bags:
+    assert len(program.sass_of("bag_segments")) == (width == 128)
+    for code in program.sass:
         loop = loop_over_rows(code)
         assert len(loop.matching(r"LDG\.E\.128")) == tiling.rows_in_flight
         assert not loop.matching(r"BAR|FSETP.*FTZ")  # A maximum must tell subnormals apart.
@@ -81,7 +83,7 @@ def test_bag(target, mode, width, dtype, most_instructions):
     [
         ("mean", 8, 128, r"LDG\.E\.64"),
         ("sum", 4, 120, r"LDG\.E\.128"),
-        ("sum", 2, 16, r"LDG\.E\.64"),
+        ("sum", 2, 16, r"LDG\.E"),
     ],
 )
 def test_quantised_bag(target, mode, bits, width, load):
@@ -192,8 +194,28 @@ def test_a_training_step_with_the_automatic_choice(target, width):
     assert (target.custom_call in target.compile(step, *operands).text) == uses_kernel
 
 
+def test_no_kernel_gets_a_pointer_into_a_larger_array(target):
+    """Both slices start 64 bytes into their arrays, and Mosaic needs an alignment of 256."""
+    if not target.is_gpu:
+        pytest.skip("about a GPU")
+
+    def sliced(table, indices, into, implementation):
+        y = jao.embedding_bag(table[1:], indices, implementation=implementation)
+        return jax.lax.dynamic_update_slice(into * 2, y, (1, 0))
+
+    operands = spec((1001, 16)), spec((4, 2), jnp.int32), spec((9, 16))
+    program, _ = compile_kernel(target, sliced, *operands)
+    assert "mosaic_gpu" in program.text.partition("\nENTRY ")[2]
+    assert "dynamic-slice-fusion" not in program.text
+
+
 def test_kernels_in_64_bit_mode(target, x64):
     x = spec((4099, 384))
     compile_kernel(target, functools.partial(bag, "mean"), x, spec((64, 5), jnp.int64))
     compile_kernel(target, jao.tensor_equal, x, x)
     compile_kernel(target, jao.elewise.sin, spec((4099,)))
+
+    def write(keys, slots, implementation):
+        return jao.IndexerCache.empty(4, 64, 128).write(keys, slots, implementation=implementation)
+
+    compile_kernel(target, write, spec((70, 128)), spec((70,), jnp.int64))

@@ -57,7 +57,7 @@ def mesh_of(shape, names, axis_type):
     ("function", "operands", "why_not"),
     [
         (jao.tensor_equal, BAG[:1] * 2, None),
-        (jao.embedding_bag, (spec((1000, 100)), BAG[1]), "100"),
+        (jao.embedding_bag, (spec((1000, 101)), BAG[1]), "101"),
         (jao.elewise.sin, BAG[:1], "XLA can fuse"),
         (jax.vmap(jao.tensor_equal), BAG[:1] * 2, "once for each element"),
         (jao.tensor_equal, (spec((4096,), bool),) * 2, "bool"),
@@ -94,8 +94,8 @@ def test_a_named_kernel_is_lowered_or_raises(device, platform, kernel, custom_ca
     assert custom_call in lowered(equal, platform, BAG[0], BAG[0])
 
     bag = functools.partial(jao.embedding_bag, implementation=kernel)
-    with pytest.raises(jao.UnsupportedError, match=rf"{kernel} cannot run embedding_bag.*100"):
-        lowered(bag, platform, spec((1000, 100)), BAG[1])
+    with pytest.raises(jao.UnsupportedError, match=rf"{kernel} cannot run embedding_bag.*101"):
+        lowered(bag, platform, spec((1000, 101)), BAG[1])
     with pytest.raises(jao.UnsupportedError, match="counts elements in 32 bits"):
         jao.explain(sin, spec((2**16, 2**15)), device=device)
     with pytest.raises(NotImplementedError, match=f"needs platform {platform}.*is for cpu"):

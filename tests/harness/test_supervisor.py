@@ -8,6 +8,7 @@ import time
 import jax
 import pytest
 
+from jax_ascend_ops.harness.trial import supervisor as supervisor_module
 from jax_ascend_ops.harness.trial.report import Step
 from jax_ascend_ops.harness.trial.supervisor import CannotStart, Supervisor
 from jax_ascend_ops.harness.trial.worker import Timeouts
@@ -46,6 +47,7 @@ def timed(seconds, monitor):
 def list_jobs():
     return {
         "check / faulty": faulty,
+        "check / endless": lambda monitor: time.sleep(600),
         "check / quick": functools.partial(timed, 0.15),
         "check / slow": functools.partial(timed, 0.3),
     }
@@ -62,6 +64,20 @@ def run():
             return steps
 
         yield run
+
+
+def test_near_the_deadline_a_slow_step_does_not_keep_others_from_being_timed(monkeypatch):
+    monkeypatch.setattr(supervisor_module, "_SECONDS_TO_TIME", 3600)
+    with Supervisor(list_jobs, time.time() + 600, Timeouts()) as supervisor:
+        supervisor.size, (quick, endless) = 2, [Step("check", x) for x in ("quick", "endless")]
+
+        def stop_once_timed():
+            if quick.status == "passed":
+                raise InterruptedError
+
+        with pytest.raises(InterruptedError):
+            supervisor.run([quick, endless], on_progress=stop_once_timed)
+    assert (endless.status, endless.failures) == ("not tried", {})
 
 
 def test_workers_prepare_side_by_side_and_time_alone(run):

@@ -172,6 +172,17 @@ def test_a_file_that_cannot_be_resumed_is_refused_and_kept(tmp_path, capsys, cha
     assert path.read_text() == text
 
 
+def test_files_that_no_trial_made_are_kept(tmp_path):
+    for name in ("bench.json", "failures.txt", "failures.1.txt"):
+        (tmp_path / name).write_text(f"my {name}")
+    Folder(tmp_path).resume(None)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {
+        "bench.1.json": "my bench.json",
+        "failures.1.txt": "my failures.1.txt",
+        "failures.2.txt": "my failures.txt",
+    }
+
+
 def test_a_trial_that_ran_nothing_fails(tmp_path):
     assert not trial(tmp_path, None, seconds=0)
     assert "the time ran out" in (tmp_path / "failures.txt").read_text()

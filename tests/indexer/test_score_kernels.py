@@ -183,6 +183,12 @@ def test_the_kernel_is_the_automatic_choice_on_hopper():
     assert call.implementation == "pallas_gpu"
 
 
+@needs_gpu_kernels
+def test_an_export_is_not_tied_to_hopper():
+    exported = jax.export.export(jax.jit(jao.indexer_scores), platforms=["cuda"])(*operand_types())
+    assert "mosaic_gpu" not in exported.mlir_module()
+
+
 def test_xla_is_the_automatic_choice_on_a_tpu():
     (call,) = jao.explain(jao.indexer_scores, *operand_types(), device="v5e")
     assert call.implementation == "xla"

@@ -67,6 +67,8 @@ def trial(
                 _run(supervisor, folder, report, steps, start + seconds * _SHARE_BEFORE_CHECKS)
     except CannotStart as error:
         stopped = f"no process could open the device: {error}"
+    except KeyboardInterrupt:
+        stopped = "it was interrupted"
     finally:
         if report is not None:
             folder.save(report)

@@ -28,6 +28,10 @@ class Folder:
     def resume(self, planned: Report) -> Report:
         """Returns the earlier trial if it can go on, or else renames it and returns `planned`."""
         if (earlier := self._earlier) is None:
+            # No trial that can go on has made these, so `save` must not replace them.
+            for name in (BENCH, FAILURES):
+                if (self.path / name).exists():
+                    print(f"the earlier {name} is now {self._set_aside(name)}")
             return planned
         if earlier.device == planned.device:
             its_entries = earlier.tuning_entries()
@@ -35,8 +39,7 @@ class Folder:
         if (difference := earlier.difference_from(planned)) is None:
             print(f"resuming the trial in {self.path}")
             return earlier
-        names = (self.path / f"trial.{n}.json" for n in itertools.count(1))
-        kept = (self.path / REPORT).rename(next(name for name in names if not name.exists()))
+        kept = self._set_aside(REPORT)
         print(f"starting afresh: the earlier trial is now {kept}, because {difference}")
         return planned
 
@@ -57,6 +60,12 @@ class Folder:
         """Records a failure of the trial as a whole."""
         with (self.path / FAILURES).open("a", encoding="utf-8", errors="replace") as file:
             file.write(f"==== the trial\n{text}\n")
+
+    def _set_aside(self, name: str) -> pathlib.Path:
+        """Gives a file the first number that is free, as in trial.1.json."""
+        old = self.path / name
+        paths = (old.with_stem(f"{old.stem}.{n}") for n in itertools.count(1))
+        return old.rename(next(path for path in paths if not path.exists()))
 
     def _replace(self, name: str, text: str) -> None:
         """Writes the file, or removes it if there is nothing to write."""

@@ -21,7 +21,10 @@ from jax_ascend_ops.harness.trial.worker import JobLister, Timeouts, serve
 
 # A worker that hangs ends itself, with a dump of its stack. It is killed if that takes longer.
 _GRACE_SECONDS = 3
-_OUT_OF_MEMORY = re.compile(r"out.of.memory|killed by SIGKILL", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(
+    r"out.of.memory|failed to allocate|ALLOC_FAILED|killed by SIGKILL", re.IGNORECASE
+)
+_SECONDS_TO_TIME = 6  # About what one waiting worker needs.
 _MAX_FAILED_STARTS = 2
 _POLL_SECONDS = 1
 
@@ -63,6 +66,10 @@ class _Worker:
             text = log.read()
             log.truncate(0)
         return text
+
+    def with_output(self, failure: str) -> str:
+        output = self.take_output()
+        return f"{failure}\nThe process printed:\n{output}" if output else failure
 
     def cause_of_loss(self) -> str:
         if time.time() >= self.deadline:
@@ -132,6 +139,10 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         """Lets the next worker time, or else sets all to work."""
         busy = [each for each in self._workers if each.step]
         if waiting := [each for each in busy if each.state == "wants to time"]:
+            if self._deadline - time.time() < _SECONDS_TO_TIME * len(waiting):
+                # What is compiled would be lost at the deadline. The others' steps stay untried.
+                for worker in [each for each in busy if each.state == "working"]:
+                    self._retire(worker)
             if not any(each.is_active for each in busy):
                 waiting[0].state = "timing"
                 waiting[0].send(self.skipped, self._timeouts.part)
@@ -185,7 +196,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
                 if self._retries_with_more_memory(step, text):
                     self._retire(worker)
                 else:
-                    self._fail(step, part, text, worker)
+                    self._fail(step, part, worker.with_output(text))
             case "record", fields:
                 step.result |= fields
             case ("finished",):
@@ -206,14 +217,12 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
             self.size = max(self.size - 1, 1)
             if self._failed_starts >= _MAX_FAILED_STARTS:
                 raise CannotStart(f"{cause}\n{worker.take_output()}")
-        elif not self._retries_with_more_memory(step, cause):
-            self._fail(step, worker.part, cause, worker)
+        elif not self._retries_with_more_memory(step, text := worker.with_output(cause)):
+            self._fail(step, worker.part, text)
             if worker.part == WHOLE_STEP:
                 step.status = "failed"
 
-    def _fail(self, step: Step, part: str, text: str, worker: _Worker) -> None:
-        if output := worker.take_output():
-            text += f"\nThe process printed:\n{output}"
+    def _fail(self, step: Step, part: str, text: str) -> None:
         step.failures[part] = f"{step.failures[part]}\n{text}" if part in step.failures else text
         if part == PROFILER:  # It would fail in the same way in every other step.
             self.skipped.add(part)

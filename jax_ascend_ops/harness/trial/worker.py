@@ -123,5 +123,7 @@ def serve(list_jobs: JobLister, timeouts: Timeouts, log: str, pipe: Connection) 
         monitor = WorkerMonitor(pipe, timeouts, skipped)
         monitor.attempt(WHOLE_STEP, functools.partial(jobs[name], monitor))
         gc.collect()  # This frees the step's arrays before another worker needs the memory.
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
         sys.stdout.flush()
         pipe.send(("finished",))

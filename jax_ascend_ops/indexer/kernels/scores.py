@@ -1,5 +1,6 @@
 """Connects the scores to their Pallas kernels."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -86,7 +87,9 @@ def _gpu_tiling(
     extents = _extents(operands, block_size)
     if (dtype := _gpu_product_dtype(operands.q.dtype, quantiser)) == operands.q.dtype:
         extents = extents._replace(pieces=1, piece_bytes=dtype.itemsize)
-    return score_tiling.gpu_tiling(extents, device.multiprocessors, **knobs)
+    tiling = score_tiling.gpu_tiling(extents, device.multiprocessors, **knobs)
+    unportable = "an export with this kernel would run only on Hopper" if device.exported else None
+    return dataclasses.replace(tiling, unportable=unportable)
 
 
 def _scores_on_gpu(

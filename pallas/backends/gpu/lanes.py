@@ -134,7 +134,7 @@ class Groups:
         If there are more lanes than integers, the others repeat the first lanes' shares.
         """
         sharers = min(self.lanes, count)
-        return [first + (thread_numbers() & sharers - 1) + k for k in range(0, count, sharers)]
+        return [first + (thread_numbers() & (sharers - 1)) + k for k in range(0, count, sharers)]
 
     def collect(self, shares: list[Any], count: int) -> list[Any]:
         """Gives all lanes, in order, the `count` pytrees of scalars made from what was dealt."""
@@ -174,7 +174,7 @@ class Groups:
     def _from_partner(self, bit: int, x: jax.Array) -> jax.Array:
         """The scalar of the thread whose number differs in that bit."""
         if self.interpret:
-            return x[thread_numbers() ^ 1 << bit]
+            return x[thread_numbers() ^ (1 << bit)]
         return _shuffle(x, "bfly", 1 << bit, GPU_WARP)
 
 
@@ -182,7 +182,7 @@ def _shuffle(x: jax.Array, mode: str, operand: int, lanes: int) -> jax.Array:
     dtype = x.dtype
     result = plgpu.ShapeDtypeStruct(_SHAPE, dtype, _scalar_layout())
     # The high byte masks the bits of a lane's number that name its group.
-    bounds = (GPU_WARP - lanes) << 8 | GPU_WARP - 1
+    bounds = ((GPU_WARP - lanes) << 8) | (GPU_WARP - 1)
 
     @plgpu.inline_mgpu(arg_types=(_scalar_layout(),), return_type=result)
     def shuffle(_: Any, x: Any) -> Any:

@@ -27,7 +27,7 @@ def launch(
     """
     threads = {"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}
     reductions = {} if reduces_across_warps else {"reduction_scratch_bytes": 0}
-    return plgpu.kernel(
+    kernel = plgpu.kernel(
         lambda *refs: body(lax.axis_index("block"), *refs),
         out_type=out_type,
         scratch_types=scratch,
@@ -42,3 +42,8 @@ def launch(
         interpret=compat.gpu_interpreter(interpret),
         **threads,
     )
+    if interpret:
+        return kernel
+    # Mosaic needs buffers that are aligned to 256 bytes. For a sliced operand or result, XLA would
+    # pass a pointer into the parent array at any offset. The barriers make it copy the slice.
+    return lambda *operands: lax.optimization_barrier(kernel(*lax.optimization_barrier(operands)))
