@@ -97,7 +97,7 @@ def test_quantised_bag(target, mode, bits, width, load):
 
     data = spec((5_000_001, width * bits // 8 + (8 if bits == 8 else 4)), jnp.uint8)
     program, tiling = compile_kernel(target, quantised, data, spec((4096, 32), jnp.int32))
-    assert program.temporary_bytes == 0
+    assert program.temporary_bytes < 1024  # XLA keeps a few pointers, and copies no array.
     loop = program.sass[0].innermost_loop_with("LDG")
     assert len(loop.matching(load)) >= tiling.rows_in_flight
     assert not loop.matching(r"I2F|BAR|LDG\.E\.U8")

@@ -134,7 +134,7 @@ def test_gated_8_bit_and_odd_forms_on_hopper(target, form, strategy):
     program = target.compile(kernel, *form.specs)
     assert_efficient(target, program, wgmmas_in_flight=in_flight, stores_by_tma=form.n % 8 == 0)
     assert_strategy(program, strategy, form.tiling(teams=teams).tile, len(form.columns))
-    assert program.temporary_bytes == 0
+    assert program.temporary_bytes < 1024  # XLA keeps a few pointers, and copies no array.
     assert re.search(f"m64n(128|256){instruction}", program.ptx[0])
 
 
