@@ -60,6 +60,7 @@ def best_positions(
 
     candidates: Sequence[jax.Array] = [scores]
     for number, segment in enumerate(tiling.segments):
+        # A round lists inverted keys, so that an ascending sort puts the best first.
         key_of = jnp.invert if number else sort_key
         count_of = functools.partial(candidates_in, number)
         candidates = _choose(

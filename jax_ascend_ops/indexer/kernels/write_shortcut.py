@@ -125,6 +125,6 @@ def _fp8_code(element_format: Minifloat, size: jax.Array) -> jax.Array:
     """
     mantissa, least_exponent = element_format.mantissa, 128 - element_format.bias
     exponent = jnp.maximum(size >> 23, least_exponent)
-    offset = (23 - mantissa << 23) - (least_exponent << mantissa)
+    offset = ((23 - mantissa) << 23) - (least_exponent << mantissa)
     shifter = exponent * (2**23 + 2**mantissa) + offset
     return floats.to_bits(as_float(size) + as_float(shifter))

@@ -18,6 +18,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_ascend_ops.pallas.backends.gpu import inline
 from jax_ascend_ops.pallas.backends.gpu.layouts import swizzle_transforms
 from jax_ascend_ops.pallas.backends.gpu.tiling import (
     GPU_SWIZZLE_ROWS,
@@ -29,7 +30,6 @@ from jax_ascend_ops.pallas.backends.gpu.tiling import (
 from jax_ascend_ops.pallas.compat import (
     arith,
     ir,
-    llvm,
     memref,
     mgpu,
     pl,
@@ -82,7 +82,7 @@ class RaggedLoads(Loads):
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
         def initialise(_: Any, words: Any) -> None:
             mgpu.BarrierRef.initialize(mgpu.memref_slice(words, slice(self.count)), self.copies)
-            _ptx("fence.mbarrier_init.release.cluster; fence.proxy.async; bar.sync 0;")
+            inline.ptx("fence.mbarrier_init.release.cluster; fence.proxy.async; bar.sync 0;", "")
 
         initialise(self.barriers)
 
@@ -181,9 +181,11 @@ def _for_boxes(array: Any, origin: Sequence[Any], buffer: Any, copy: Callable[..
             tiles = mgpu.TileTransform((GPU_SWIZZLE_ROWS, line), mgpu.launch_context.Rounding.DOWN)
             copy_box(buffer, row, column, (height, width), gmem_transform=tiles)
 
-    @mgpu.fori(is_whole.select(_constant(0), _constant(row_tiles)).registers.item(), None)
+    tiled_steps = is_whole.select(inline.constant(0), inline.constant(row_tiles))
+
+    @mgpu.fori(tiled_steps.registers.item(), None)
     def copy_tiles(step: Any, _: None) -> None:
-        down = _scalar(step)
+        down = inline.scalar(step)
         for across in range(column_tiles):
             tile = mgpu.memref_slice(buffer, (_index(down), across))
             first_row = row + down * GPU_SWIZZLE_ROWS
@@ -208,7 +210,7 @@ def _store_elements(_: Any, target: Any, buffer: Any, matrix: Any, row: Any, col
         GPU_VECTOR_BYTES // mgpu.bytewidth(buffer.type.element_type),
     )
     rows_at_once, vectors = GPU_THREADS // width, line // vector
-    thread = _scalar(mgpu.utils.thread_idx()) & (GPU_THREADS - 1)
+    thread = inline.scalar(mgpu.utils.thread_idx()) & (GPU_THREADS - 1)
     own_row, own_column = thread // width, thread & (width - 1)
 
     def read(down: Any) -> Any:
@@ -219,13 +221,13 @@ def _store_elements(_: Any, target: Any, buffer: Any, matrix: Any, row: Any, col
         return memref.load(buffer, list(map(_index, position)))
 
     rows_in_step = rows_at_once * _STORES_IN_FLIGHT
-    steps = _constant(row_tiles * GPU_SWIZZLE_ROWS // rows_in_step)
-    own_rows_left = (own_column < columns - column).select(rows - row, _constant(0))
+    steps = inline.constant(row_tiles * GPU_SWIZZLE_ROWS // rows_in_step)
+    own_rows_left = (own_column < columns - column).select(rows - row, inline.constant(0))
     corner = (_wide(matrix) * rows + _wide(row)) * columns + _wide(column) + _wide(own_column)
 
     @mgpu.fori(steps.registers.item(), None)
     def store_rows(step: Any, _: None) -> None:
-        first = _scalar(step) * rows_in_step + own_row
+        first = inline.scalar(step) * rows_in_step + own_row
         skips = range(0, rows_in_step, rows_at_once)
         for skip, element in zip(skips, [read(first + skip) for skip in skips], strict=True):
             offset = corner + _wide(first) * columns + skip * columns
@@ -242,27 +244,15 @@ def _store_if(condition: Any, target: Any, offset: Any, element: Any) -> None:
         mgpu.utils.getelementptr(start, [offset.registers.item()], integer(bits)),
         arith.extui(integer(32), word) if bits < 32 else word,
     ]
-    _ptx(f"@$0 st.global.b{bits} [$1], $2;", "b,l,r", operands)
-
-
-def _ptx(text: str, constraints: str = "", operands: Sequence[Any] = ()) -> None:
-    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, text, constraints, has_side_effects=True)
+    inline.ptx(f"@$0 st.global.b{bits} [$1], $2;", "b,l,r", *map(inline.scalar, operands))
 
 
 def _leader() -> Any:
     return mgpu.single_thread_predicate(mgpu.ThreadSubset.WARPGROUP)
 
 
-def _scalar(value: Any) -> Any:
-    return mgpu.FragmentedArray.splat(value, (), is_signed=True)
-
-
-def _constant(value: int) -> Any:
-    return _scalar(mgpu.c(value, ir.IntegerType.get_signless(32)))
-
-
 def _wide(scalar: Any) -> Any:
-    return _scalar(arith.extui(ir.IntegerType.get_signless(64), scalar.registers.item()))
+    return inline.scalar(arith.extui(ir.IntegerType.get_signless(64), scalar.registers.item()))
 
 
 def _index(scalar: Any) -> Any:
