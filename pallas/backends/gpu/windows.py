@@ -236,15 +236,11 @@ def _store_elements(_: Any, target: Any, buffer: Any, matrix: Any, row: Any, col
 
 def _store_if(condition: Any, target: Any, offset: Any, element: Any) -> None:
     """A predicated store, so that the threads of a warp never take different branches."""
-    bits, integer = mgpu.bitwidth(element.type), ir.IntegerType.get_signless
-    word = arith.bitcast(integer(bits), element)
-    start = mgpu.utils.memref_ptr(target)
-    operands = [
-        condition.registers.item(),
-        mgpu.utils.getelementptr(start, [offset.registers.item()], integer(bits)),
-        arith.extui(integer(32), word) if bits < 32 else word,
-    ]
-    inline.ptx(f"@$0 st.global.b{bits} [$1], $2;", "b,l,r", *map(inline.scalar, operands))
+    bits = mgpu.bitwidth(element.type)
+    word = arith.bitcast(inline.integer(bits), element)
+    word = inline.scalar(arith.extui(inline.integer(32), word) if bits < 32 else word)
+    address = inline.address(target, 64) + offset * (bits // 8)
+    inline.ptx(f"@$0 st.global.b{bits} [$1], $2;", "b,l,r", condition, address, word)
 
 
 def _leader() -> Any:
