@@ -4,6 +4,7 @@ It finds the k-th highest sort key of a row one bit at a time, each by a vectori
 pass collects the chosen positions in ascending order, and a stable sort then ranks them.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -16,6 +17,7 @@ from jax_ascend_ops.pallas.backends.cpu.launch import Stage, launch
 from jax_ascend_ops.pallas.backends.cpu.sort import RadixSort, SortScratch
 from jax_ascend_ops.pallas.compat import pl
 from jax_ascend_ops.pallas.tiling import ceil_div, power_of_two_within
+from jax_ascend_ops.pallas.top_k.threshold import find_least_key
 from jax_ascend_ops.pallas.top_k.tiling import TopKTiling
 
 _LANES = 32
@@ -57,22 +59,8 @@ def best_positions(
 
     def find_threshold(row: jax.Ref, limit: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns (t, n): the chosen keys are those above t, and at most the first n equal to t."""
-
-        def try_bit(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            bit, threshold, reaching, above = state
-            # Adding the top bit to the lowest int32 wraps around to 0, as it should.
-            count = count_from(row, limit, threshold + bit)
-            return (
-                lax.shift_right_logical(bit, np.int32(1)),
-                lax.select(count >= size, threshold + bit, threshold),
-                lax.select(count >= size, count, reaching),
-                lax.select(count >= size, above, count),
-            )
-
-        start: tuple[jax.Array, ...] = jnp.int32(_LOWEST), jnp.int32(_LOWEST), limit, jnp.int32(0)
-        _, threshold, reaching, above = lax.while_loop(
-            lambda state: (state[0] != 0) & (state[2] > size), try_bit, start
-        )
+        count = functools.partial(count_from, row, limit)
+        threshold, reaching, above = find_least_key(count, limit, size)
         return threshold, lax.select(reaching > size, size - above, limit)
 
     def select(row: jax.Ref, limit: jax.Array, result: jax.Ref, refs: SortScratch) -> None:

@@ -28,6 +28,7 @@ from jax_ascend_ops.pallas.top_k.gpu_keys import (
     list_indices,
     list_layout,
 )
+from jax_ascend_ops.pallas.top_k.threshold import find_least_key
 from jax_ascend_ops.pallas.top_k.tiling import GPU_VECTOR, GpuTopKTiling
 
 _LOWEST = np.int32(-(2**31))
@@ -161,20 +162,9 @@ def _find_threshold(
     If `has_ties`, there are only n of those, and the first that equal t make up the rest.
     """
 
-    def try_bit(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        bit, least, reaching, above = state
-        # Adding the top bit to the lowest int32 wraps around to 0, as it should.
-        count = count_by_thread(keys, "ge", least + bit, interpret=interpret).sum(0, jnp.int32)
-        return (
-            lax.shift_right_logical(bit, np.int32(1)),
-            lax.select(count >= chosen, least + bit, least),
-            lax.select(count >= chosen, count, reaching),
-            lax.select(count >= chosen, above, count),
-        )
+    def count_from(least: jax.Array) -> jax.Array:
+        return count_by_thread(keys, "ge", least, interpret=interpret).sum(0, jnp.int32)
 
-    start: tuple[jax.Array, ...] = jnp.int32(_LOWEST), jnp.int32(_LOWEST), visible, jnp.int32(0)
-    _, least, reaching, above = lax.while_loop(
-        lambda state: (state[0] != 0) & (state[2] > chosen), try_bit, start
-    )
+    least, reaching, above = find_least_key(count_from, visible, chosen)
     has_ties = reaching > chosen
     return lax.select(has_ties | (least == _LOWEST), least, least - 1), has_ties, above
