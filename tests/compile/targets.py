@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import io
 import os
 import pathlib
 import re
@@ -59,7 +60,8 @@ class Target:
         self.name, self.is_gpu, self._dump_folder = name, name in GPUS, dump_folder
         self.kernel = "pallas_gpu" if self.is_gpu else "pallas_tpu"
         self.custom_call = "mosaic_gpu" if self.is_gpu else "tpu_custom_call"
-        os.environ.update(MOSAIC_GPU_DUMP_TO=str(dump_folder), MOSAIC_GPU_DUMP_PTX="1")
+        # Given a folder to dump to, Mosaic dumps everything, which takes longer than compiling.
+        os.environ.update(MOSAIC_GPU_DUMP_MLIR_PASSES="1", MOSAIC_GPU_DUMP_PTX="1")
         self._device = _gpu(name) if self.is_gpu else _tpu(name)
 
     def compile(self, function, *operands, donated=0):
@@ -70,7 +72,8 @@ class Target:
             stale.unlink()
         # Without the default device Mosaic GPU would assume Hopper.
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.default_device(self._device):
-            lowered = jax.jit(function, donate_argnums=range(donated)).lower(*operands)
+            with contextlib.redirect_stdout(io.StringIO()) as modules:
+                lowered = jax.jit(function, donate_argnums=range(donated)).lower(*operands)
             with _ptx_dumped_to(self._dump_folder):
                 program = lowered.compile()
         ptx, cubins, reports = [], [], ""
@@ -78,8 +81,8 @@ class Target:
             ptx.append(path.read_text())
             reports += self._assemble(path)
             cubins.append(path.with_suffix(".cubin").read_bytes())
-        launches = (path.read_text() for path in self._dump_folder.glob("*.after_layout_*"))
-        shared = re.findall(r"dynamic_shared_memory_size %c(\d+)", "".join(launches))
+        # Each kernel is printed twice: before its layouts are inferred, and after.
+        shared = re.findall(r"dynamic_shared_memory_size %c(\d+)", modules.getvalue())[1::2]
         assert len(shared) == len(ptx), "the dump no longer shows each kernel's shared memory"
         return Compiled(
             program.as_text(),
@@ -104,9 +107,9 @@ class Target:
 
 @contextlib.contextmanager
 def _ptx_dumped_to(folder):
-    """Given a folder, Mosaic logs every pass, which takes longer than compiling. So it prints."""
+    """Has the compiler print the PTX and none of its passes, and saves that by kernel."""
     with mock.patch.dict(os.environ), tempfile.TemporaryFile("w+") as printed:
-        os.environ.pop("MOSAIC_GPU_DUMP_TO", None)
+        os.environ.pop("MOSAIC_GPU_DUMP_MLIR_PASSES", None)
         stdout = os.dup(1)
         os.dup2(printed.fileno(), 1)
         try:

@@ -40,8 +40,8 @@ def compile_fused(target):
 
 @pytest.fixture
 def without_dumps(target, monkeypatch):
-    """For a test that reads no machine code. Dumping it takes longer than compiling it."""
-    monkeypatch.delenv("MOSAIC_GPU_DUMP_TO", raising=False)
+    """For a test that reads no machine code. This saves assembling it a second time."""
+    monkeypatch.delenv("MOSAIC_GPU_DUMP_MLIR_PASSES", raising=False)
     monkeypatch.delenv("MOSAIC_GPU_DUMP_PTX", raising=False)
 
 
