@@ -89,7 +89,7 @@ class LanePooling(Protocol[State, Tally]):
 
     @property
     def is_sum(self) -> bool:
-        """If so, a skipped row must be zeros. If not, `finish` needs the bag's first row."""
+        """If not, `finish` needs the bag's first row."""
 
     def screen(
         self, index: jax.Array, position: jax.Array, in_bag: jax.Array
@@ -106,7 +106,7 @@ class LanePooling(Protocol[State, Tally]):
         """The state of an empty bag, given float32 zeros."""
 
     def add(self, state: State, row: jax.Array, position: jax.Array, is_kept: jax.Array) -> State:
-        """Adds a float32 row, which follows all that the state holds."""
+        """Adds a float32 row, which follows all that the state holds. One not kept is arbitrary."""
 
     def compensate(self, state: State) -> State:
         """A Kahan step."""

@@ -1,7 +1,7 @@
 """EmbeddingBag's forward pass on a GPU.
 
-Each thread pools one vector of one bag's rows, in position order, with several loads in flight.
-There is no shared memory and no barrier.
+Each thread pools one or two vectors of one bag's rows, in position order, with several loads in
+flight. There is no shared memory and no barrier.
 
 A long bag is cut into segments, counted from its start. A first launch pools each whole segment,
 and the second adds up those results and the rows that remain. A whole segment holds exactly one
@@ -120,7 +120,7 @@ class _Thread(Generic[State, Tally]):
 
     Attributes:
         item: Its bag or segment. The last block has threads past the last of those.
-        part: Its vector of each row.
+        part: Its place among the threads that share each row.
     """
 
     def __init__(
@@ -137,9 +137,11 @@ class _Thread(Generic[State, Tally]):
         self.groups = Groups(tiling.lanes, interpret)
         number, threads = block * GPU_THREADS + thread_numbers(), np.int32(tiling.threads)
         self.item, self.part = lax.div(number, threads), lax.rem(number, threads)
-        where = self.groups, refs.table, self.part, tiling.load_bytes
+        where = self.groups, refs.table, self.part
         self._rows = (
-            FloatRows(*where, pooling.is_sum) if packing is None else PackedRows(*where, packing)
+            FloatRows(*where, tiling)
+            if packing is None
+            else PackedRows(*where, tiling.load_bytes, packing)
         )
         # A lane's tally covers the indices that it screens, and so many lanes cover all.
         self._sharers = min(tiling.lanes, tiling.rows_in_flight)
@@ -200,7 +202,7 @@ class _Thread(Generic[State, Tally]):
                 tally = pooling.combine(tally, news)
                 rows.append(row)
                 if weight is not None:
-                    weights.append(jnp.where(row >= 0, weight, 0))
+                    weights.append(weight)
             # The next step's indices are on their way while this one waits for its rows.
             fetched = fetch(first + in_flight)
             states = self._add_loaded(states, first, rows, weights)
@@ -254,13 +256,14 @@ class _Thread(Generic[State, Tally]):
         exists = (position >= 0) & (position < self._refs.indices.shape[0])
         row, _ = self.pooling.screen(index, position, exists)
         (tile,) = self._rows.decode(self._rows.load(row))
-        return tile, self.widen(row) >= 0
+        return tile, self._is_loaded(row)
 
     def store(
         self, refs: Sequence[jax.Ref], row: jax.Array, tiles: Sequence[Sequence[jax.Array]]
     ) -> None:
         """Stores `tiles[t][k]` in `refs[k]`, at the columns of the thread's tile t."""
-        groups = self.groups if len(tiles) == 1 else self.groups.alone
+        # A group's tiles are consecutive only if each is a whole load.
+        groups = self.groups if len(tiles) == self.tiling.vectors else self.groups.alone
         for column, results in zip(self._rows.columns, tiles, strict=True):
             for ref, tile in zip(refs, results, strict=True):
                 groups.store(ref, self._row_for(ref, row, column), column, tile.astype(ref.dtype))
@@ -276,7 +279,7 @@ class _Thread(Generic[State, Tally]):
             tiles = self._rows.decode(loaded)
             if weights:
                 tiles = [tile * self.widen(weights[k]) for tile in tiles]
-            position, is_kept = self.widen(first + k), self.widen(row) >= 0
+            position, is_kept = self.widen(first + k), self._is_loaded(row)
             states = [
                 self.pooling.add(state, tile, position, is_kept)
                 for state, tile in zip(states, tiles, strict=True)
@@ -285,6 +288,10 @@ class _Thread(Generic[State, Tally]):
         # the rounding of a 16-bit or quantised table's own elements, so those skip the Kahan step.
         is_float32 = self._refs.table.dtype == jnp.float32
         return list(map(self.pooling.compensate, states)) if is_float32 else states
+
+    def _is_loaded(self, row: jax.Array) -> jax.Array:
+        """As a tile. It is the comparison that the load makes, so that one serves both."""
+        return self.widen(row).astype(jnp.uint32) < np.uint32(self._refs.table.shape[0])
 
     def _length_of_all_bags(self) -> np.int32:
         return np.int32(self._refs.indices.shape[0] // self.num_bags)

@@ -6,40 +6,41 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ascend_ops.pallas.backends.gpu.lanes import Groups, element_numbers, to_float32, widen
+from jax_ascend_ops.pallas.backends.gpu.lanes import Groups, to_float32, unpack_codes, widen
 from jax_ascend_ops.pallas.bag.arithmetic import Packing
-
-_TWO_TO_THE_23 = 0x4B000000  # The bits of the float whose lowest bit is worth 1.
+from jax_ascend_ops.pallas.bag.gpu_tiling import GpuBagTiling
 
 
 @dataclasses.dataclass(frozen=True)
 class FloatRows:
-    """A thread has one tile, which is one load.
+    """Each of a thread's tiles is one load. Those of a skipped row are arbitrary.
 
     Attributes:
-        part: Which of its row's vectors each thread has.
-        zero_if_skipped: As in `load_rows`.
+        part: Each thread's place among those that share its row.
     """
 
     groups: Groups
     table: jax.Ref
     part: jax.Array
-    load_bytes: int
-    zero_if_skipped: bool
+    tiling: GpuBagTiling
 
     @property
     def vector(self) -> int:
         """The elements of a tile."""
-        return self.load_bytes // self.table.dtype.itemsize
+        return self.tiling.load_bytes // self.table.dtype.itemsize
 
     @property
     def columns(self) -> list[jax.Array]:
         """The first column of each tile."""
-        return [self.part * self.vector]
+        return [self.part * self.vector + offset for offset in self._offsets]
+
+    @property
+    def _offsets(self) -> range:
+        return range(0, self.table.shape[1], self.tiling.threads * self.vector)
 
     def load(self, rows: jax.Array) -> list[jax.Array]:
-        how = {"zero_if_skipped": self.zero_if_skipped}
-        return [self.groups.load(self.table, rows, self.columns[0], self.vector, **how)]
+        where = self.table, rows, self.part * self.vector, self.vector
+        return [self.groups.load(*where, zero_if_skipped=False, offset=x) for x in self._offsets]
 
     def decode(self, loaded: list[jax.Array]) -> list[jax.Array]:
         """The float32 tiles. It is apart from `load`, so that many loads can come first."""
@@ -74,9 +75,8 @@ class PackedRows:
         size = min(trailer, self.load_bytes)
         places = [(self.part * self.load_bytes, self.load_bytes)]
         places += [(self.table.shape[1] + at, size) for at in range(-trailer, 0, size)]
-        tiles = [
-            self.groups.load(self.table, rows, at, n // 4, dtype=jnp.int32) for at, n in places
-        ]
+        how = {"dtype": jnp.int32, "zero_if_skipped": False}
+        tiles = [self.groups.load(self.table, rows, at, n // 4, **how) for at, n in places]
         return [word for tile in tiles for word in self.groups.elements(tile)]
 
     def decode(self, loaded: list[jax.Array]) -> list[jax.Array]:
@@ -88,10 +88,5 @@ class PackedRows:
             widen(lax.bitcast_convert_type(x, dtype).astype(jnp.float32), self.vector)
             for x in trailer
         )
-        return [self.packing.dequantise(self._codes(word), scale, bias) for word in words]
-
-    def _codes(self, word: jax.Array) -> jax.Array:
-        """As float32. A GPU converts bytes at a fraction of the rate at which it subtracts."""
-        bits = 32 // self.vector
-        codes = (widen(word, self.vector) >> element_numbers(self.vector) * bits) & (2**bits - 1)
-        return lax.bitcast_convert_type(codes | _TWO_TO_THE_23, jnp.float32) - 2.0**23
+        codes = (unpack_codes(x, self.vector, interpret=self.groups.interpret) for x in words)
+        return [self.packing.dequantise(each, scale, bias) for each in codes]

@@ -38,7 +38,8 @@ _SMALL = {"rows_in_flight": 2, "segment": 3}
         ("mean", 12, np.float32),  # Three threads, each of which screens its own indices.
         thorough("sum", 64, np.float32),
         thorough("max", 192, np.float16),
-        thorough("sum", 1280, jnp.bfloat16),  # A bag's five warps are in two blocks.
+        # Each thread has two vectors, and a bag's five warps are in two blocks.
+        thorough("sum", 2560, jnp.bfloat16),
     ],
 )
 def test_lengths_around_the_rows_in_flight_and_the_segments(implementation, mode, width, dtype):
@@ -77,7 +78,7 @@ def test_a_bad_index_in_a_segment_spoils_only_its_bag(implementation):
 @pytest.mark.thorough
 @sample_product(1, knobs=gpu_tiling.GPU_SWEEP, lengths=[(1,), (0, 131, 3)])
 def test_the_sweep_on_the_smallest_table(implementation, knobs, lengths):
-    table, indices, bounds = draw_bags(lengths, 1, 4)
+    table, indices, bounds = draw_bags(lengths, 1, 4 * knobs.get("vectors", 1))
     forced = tiled(implementation, **knobs)
     assert_like_oracle(table, indices, bounds[:-1], mode="mean", implementation=forced)
 

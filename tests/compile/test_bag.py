@@ -47,9 +47,11 @@ def instructions_per_row(code, tiling):
         ("max", 128, jnp.float32, 20),
         ("mean", 16, jnp.float32, 8),
         ("max", 32, jnp.bfloat16, 8),
-        # To convert and add 512 bytes of 16-bit floats takes 16 instructions by itself.
-        ("sum", 256, jnp.float16, 28),
-        ("mean", 2304, jnp.bfloat16, 9 * 28),
+        ("sum", 512, jnp.float32, 4 * 20),
+        # To convert and add 512 bytes of 16-bit floats takes 16 instructions by itself. These
+        # bags also have padding, and a sum has weights.
+        ("sum", 256, jnp.float16, 21),
+        ("mean", 2304, jnp.bfloat16, 9 * 20.5),
     ],
 )
 def test_bag(target, mode, width, dtype, most_instructions):
@@ -70,12 +72,21 @@ def test_bag(target, mode, width, dtype, most_instructions):
     assert len(program.sass_of("bag_segments")) == (width == 128)
     for code in program.sass:
         loop = loop_over_rows(code)
-        assert len(loop.matching(r"LDG\.E\.128")) == tiling.rows_in_flight
+        assert len(loop.matching(r"LDG\.E\.128")) == tiling.rows_in_flight * tiling.vectors
         assert not loop.matching(r"BAR|FSETP.*FTZ")  # A maximum must tell subnormals apart.
         assert len(loop.matching(r"IMAD\.WIDE")) >= tiling.rows_in_flight  # 64-bit addresses.
         if target.name == "h100":
             assert instructions_per_row(code, tiling) <= most_instructions
-    assert_in_flight(program, 128 * 16 * tiling.rows_in_flight)
+    assert_in_flight(program, 128 * 16 * tiling.rows_in_flight * tiling.vectors)
+
+
+def test_a_plain_sum_of_512_bytes_of_bfloat16(target):
+    if target.name != "h100":
+        pytest.skip("the count is for an H100")
+    function = functools.partial(jao.embedding_bag, mode="sum")
+    operands = spec((500_001, 256), jnp.bfloat16), spec((4096, 32), jnp.int32)
+    program, tiling = compile_kernel(target, function, *operands)
+    assert instructions_per_row(program.sass[0], tiling) <= 20
 
 
 @pytest.mark.parametrize(
@@ -101,6 +112,8 @@ def test_quantised_bag(target, mode, bits, width, load):
     loop = program.sass[0].innermost_loop_with("LDG")
     assert len(loop.matching(load)) >= tiling.rows_in_flight
     assert not loop.matching(r"I2F|BAR|LDG\.E\.U8")
+    # A code takes 4 instructions: it is extracted, converted, scaled and added.
+    assert len(loop) / tiling.rows_in_flight <= 6 * tiling.load_bytes * 8 // bits
 
 
 def test_a_step_on_many_tables_works_in_place(target):

@@ -86,13 +86,13 @@ def _gpu_tiling(
     table: ArrayType,
     bags: Bags,
     *,
+    mode: str,
     packing: Packing | None = None,
     **keywords: object,
 ) -> gpu_tiling.GpuBagTiling:
-    longest = bags.indices.shape[-1]
-    return gpu_tiling.gpu_bag(
-        table, packing, bags.indices.size, bags.num_bags, longest, **knobs_among(keywords)
-    )
+    extents = bags.indices.size, bags.num_bags, bags.indices.shape[-1]
+    knobs = knobs_among(keywords)
+    return gpu_tiling.gpu_bag(table, packing, *extents, is_max=mode == "max", **knobs)
 
 
 def _run_on_gpu(

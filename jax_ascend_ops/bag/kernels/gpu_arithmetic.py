@@ -75,7 +75,7 @@ class GpuPooling:
 
     def add(self, state: _State, row: jax.Array, position: jax.Array, is_kept: jax.Array) -> _State:
         if self.is_sum:
-            return state._replace(value=state.value + row)
+            return state._replace(value=jnp.where(is_kept, state.value + row, state.value))
         is_greater = is_kept & self._is_greater(row, state.value)
         argmax = None if state.argmax is None else jnp.where(is_greater, position, state.argmax)
         return _State(jnp.where(is_greater, row, state.value), None, argmax)

@@ -19,7 +19,7 @@ from jax_ascend_ops.pallas.backends.gpu import inline
 from jax_ascend_ops.pallas.backends.gpu.layouts import spread, tile_layout
 from jax_ascend_ops.pallas.backends.gpu.rows import load_rows, store_rows
 from jax_ascend_ops.pallas.backends.gpu.tiling import GPU_THREADS, GPU_WARP
-from jax_ascend_ops.pallas.compat import ir, llvm, mgpu, plgpu
+from jax_ascend_ops.pallas.compat import arith, ir, llvm, mgpu, plgpu
 
 _SHAPE = (GPU_THREADS,)
 
@@ -70,6 +70,37 @@ def to_float32(x: jax.Array, *, interpret: bool) -> jax.Array:
         return inline.fragments([inline.vector_of(bits)], shape, layout, is_signed=True)
 
     return lax.bitcast_convert_type(convert(x), jnp.float32)
+
+
+def unpack_codes(word: jax.Array, count: int, *, interpret: bool) -> jax.Array:
+    """The float32 tile of the `count` unsigned integers in each thread's word, lowest first.
+
+    A GPU converts integers at a fraction of the rate at which it subtracts. So a code, left where
+    it is in its half of the word, gets the exponent at which its lowest bit is worth 1. That power
+    of two is then subtracted.
+    """
+    bits, shape, layout = 32 // count, (GPU_THREADS, count), vector_layout(count)
+    if interpret:
+        codes = (word[:, None] >> element_numbers(count) * bits) & (2**bits - 1)
+        return codes.astype(jnp.float32)
+
+    def convert(half: Any, place: int) -> Any:
+        mask, power = (2**bits - 1) << place, np.float32(2 ** (23 - place))
+        # Left to itself, the compiler takes two instructions for `half & mask | power`.
+        text = f"lop3.b32 $0, $1, {mask}, {power.view(np.int32)}, 0xEA;"
+        total = inline.ptx(text, "=f,r", half, result=ir.F32Type.get())
+        return arith.subf(total, mgpu.c(float(power), total.type))
+
+    @plgpu.inline_mgpu(
+        arg_types=(_scalar_layout(),),
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, layout),
+    )
+    def unpack(_: Any, word: Any) -> Any:
+        (low,) = inline.own_words(word)
+        codes = [convert(half, place) for half in (low, low >> 16) for place in range(0, 16, bits)]
+        return inline.fragments([inline.vector_of(codes)], shape, layout, is_signed=None)
+
+    return unpack(word)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,8 +32,9 @@ def load_rows(
     interpret: bool,
     dtype: DTypeLike | None = None,
     zero_if_skipped: bool = True,
+    offset: int = 0,
 ) -> jax.Array:
-    """result[r, c] = source[rows[r], columns[r] + c], as [R, width] in `layout`.
+    """result[r, c] = source[rows[r], columns[r] + offset + c], as [R, width] in `layout`.
 
     Args:
         source: A matrix that the kernel does not write to.
@@ -41,11 +42,13 @@ def load_rows(
         columns: The same, or one column for all rows.
         dtype: If given, a source of bytes is read as this. `columns` still count bytes.
         zero_if_skipped: If false, a skipped row is arbitrary, which saves some instructions.
+        offset: It is part of the instruction, so loads that differ only in it share an address.
     """
     dtype, shape = np.dtype(dtype or source.dtype), (rows.shape[0], width)
     rows, columns = _for_each_row(rows, columns, layout, interpret)
     if interpret:
-        return _take(source, rows, columns, width, dtype, zero_if_skipped)
+        return _take(source, rows, columns + offset, width, dtype, zero_if_skipped)
+    first_byte = offset * source.dtype.itemsize
 
     @plgpu.inline_mgpu(
         arg_types=(read_only_ref_type(), layout.reduce(1), layout.reduce(1)),
@@ -58,7 +61,7 @@ def load_rows(
         registers = []
         for is_inside, start in _vectors(source, rows, columns, shape, dtype, layout):
             words = [
-                _load(is_inside, start + at, access, zero_if_skipped)
+                _load(is_inside, start, first_byte + at, access, zero_if_skipped)
                 for at in range(0, size, access)
             ]
             registers.append(mgpu.utils.vector_concat([llvm.bitcast(piece, x) for x in words]))
@@ -164,13 +167,13 @@ def _access(size: int, first: int) -> tuple[str, list[str], str, int]:
     return (kind, names, "r", 32) if size >= 4 else (kind, names, "h", 16)
 
 
-def _load(condition: Any, address: Any, size: int, or_zero: bool) -> Any:
+def _load(condition: Any, address: Any, offset: int, size: int, or_zero: bool) -> Any:
     """A vector of integers that holds `size` bytes. The load is predicated, and does not branch."""
     kind, names, letter, bits = _access(size, 0)
     count, word = len(names), inline.integer(bits)
     zeros = "".join(f"mov.b{bits} {name}, 0; " for name in names if or_zero)
     loaded = inline.ptx(
-        f"{zeros}@${count} ld.global.nc.{kind} {{{', '.join(names)}}}, [${count + 1}];",
+        f"{zeros}@${count} ld.global.nc.{kind} {{{', '.join(names)}}}, [${count + 1}+{offset}];",
         f"=&{letter}," * count + "b,l",
         condition,
         address,
