@@ -308,15 +308,14 @@ def _gpu_strategies(
 
     Ping-pong needs a tile for each consumer. Along a long K the epilogue matters little, and a
     shared tile reads a quarter less from L2. For FP8, sharing also lets one consumer multiply while
-    the other promotes its sums. Two FP8 products fill the registers, and may spill with ping-pong.
+    the other promotes its sums, and that is worth twice as much if a step has two products.
     """
     if teams:
         return ["cooperative" if teams == 1 else "ping_pong"]
-    if problem.is_fp8 and len(problem.x2_columns) > 1:
-        return ["cooperative"]
     largest, *_ = _gpu_tiles(problem, multiprocessors, "ping_pong", None)
     steps = ceil_div(problem.k * problem.dtype.itemsize, GPU_LINE_BYTES)
-    is_short = steps <= (_GPU_PING_PONG_FP8_STEPS if problem.is_fp8 else _GPU_PING_PONG_STEPS)
+    fp8_steps = _GPU_PING_PONG_FP8_STEPS // len(problem.x2_columns)
+    is_short = steps <= (fp8_steps if problem.is_fp8 else _GPU_PING_PONG_STEPS)
     if is_short and _tile_count(problem, *largest) >= 2 * multiprocessors:
         return ["ping_pong", "cooperative"]
     return ["cooperative"]
@@ -344,6 +343,8 @@ def _gpu_tiles(
     widths = [min(tile_n, widest)] if tile_n else [*filter(is_worthwhile, (256, 128)), GPU_CHUNK]
     if strategy == "cooperative":
         return [(heights[0], width) for width in widths]
+    if problem.is_fp8 and len(problem.x2_columns) > 1:
+        heights = (64,)  # The four partial sums of a taller tile would spill.
     tiles = [(rows, width) for width in widths for rows in heights]
     return [(rows, width) for rows, width in tiles if rows == 64 or rows * width <= usual_sums]
 
