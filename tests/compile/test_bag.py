@@ -46,12 +46,20 @@ def instructions_per_row(code, tiling):
         ("sum", 128, jnp.float32, 20),
         ("max", 128, jnp.float32, 20),
         ("mean", 16, jnp.float32, 8),
+        ("sum", 16, jnp.float32, 8),
         ("max", 32, jnp.bfloat16, 8),
+        ("sum", 64, jnp.float32, 10),
+        ("mean", 384, jnp.float32, 3 * 20),
         ("sum", 512, jnp.float32, 4 * 20),
         # To convert and add 512 bytes of 16-bit floats takes 16 instructions by itself. These
         # bags also have padding, and a sum has weights.
         ("sum", 256, jnp.float16, 21),
-        ("mean", 2304, jnp.bfloat16, 9 * 20.5),
+        ("mean", 128, jnp.bfloat16, 10.5),
+        ("mean", 192, jnp.float16, 18),
+        ("sum", 2304, jnp.bfloat16, 9 * 21),
+        # With its argmax, a maximum takes four for each element, which is 32.
+        ("max", 64, jnp.bfloat16, 10),
+        ("max", 1024, jnp.bfloat16, 4 * 40),
     ],
 )
 def test_bag(target, mode, width, dtype, most_instructions):
