@@ -111,9 +111,8 @@ class DynamicQuantiser:
         divide = divide_on_gpu if self.on_gpu else floats.divide
         scale = jnp.where(is_constant, one, divide(span, steps))
         stored_offset = jnp.where(is_constant, minus_middle, offset)
-        if self.on_gpu:  # Mosaic would fuse the offset's own product into the sum in `codes`.
-            offset = _prevent_fma(offset)
-        return RowParameters([scale, stored_offset], [factor, offset])
+        # A compiler may otherwise fuse the offset's own product into the sum in `codes`.
+        return RowParameters([scale, stored_offset], [factor, _prevent_fma(offset)])
 
     def codes(self, x: jax.Array, factor: jax.Array, offset: jax.Array | None = None) -> jax.Array:
         value = x.astype(jnp.float32) * factor
