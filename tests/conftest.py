@@ -8,13 +8,14 @@ import pytest
 from jax_ascend_ops.pallas import compat
 from jax_ascend_ops.pallas.backends.cpu import host, launch
 from jax_ascend_ops.testing.outcome import races_raise
-from tests import sampling
+from tests import quick_compile, sampling
 
 jax.config.update("jax_num_cpu_devices", 4)
 # Programs are lowered faster without pytest's deep stack in them.
 jax.config.update("jax_traceback_in_locations_limit", 0)
 # Tracing makes many small objects, and by default the collector keeps walking all of JAX's caches.
 gc.set_threshold(200_000, 50, 50)
+quick_compile.install()
 
 
 def pytest_addoption(parser):
@@ -39,6 +40,11 @@ def pytest_sessionstart(session):
     if hasattr(config, "cache"):
         jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_sessionfinish():
+    # pytest and Python collect several times as they exit, and would walk all of JAX's caches.
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):
