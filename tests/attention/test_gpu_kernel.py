@@ -11,7 +11,6 @@ import jax_ascend_ops as jao
 from jax_ascend_ops.pallas.attention.gpu_tiling import GPU_SWEEP
 from jax_ascend_ops.testing.comparison import Tolerance
 from tests.attention import cache_oracle, oracle
-from tests.sampling import sample_product
 from tests.support import assert_matches, needs_gpu_kernels, spec, thorough, tiled
 
 pytestmark = [needs_gpu_kernels, pytest.mark.usefixtures("no_races")]
@@ -103,18 +102,14 @@ def test_skipped_entries_stale_keys_empty_lists_and_infinite_sinks(problem, knob
     Problem.draw(*problem).assert_correct(tiled("interpret_gpu", **knobs))
 
 
-def swept(name):
-    return [knobs[name] for knobs in GPU_SWEEP if name in knobs]
-
-
 @pytest.mark.thorough
-@sample_product(1, heads=swept("heads"), splits=swept("splits"))
-def test_the_knobs_of_the_sweep_together(heads, splits):
+@pytest.mark.parametrize("knobs", [*GPU_SWEEP, {"heads": 16, "splits": 4}], ids=str)
+def test_every_tiling_of_the_sweep(knobs):
     problem = Problem.draw("plain", 35, 64, 40, entries=300)
     # One list is enough, and the interpreter's time goes by the number of blocks.
     k = problem.k[1:]
     problem = Problem(problem.q[1:, :1], k, k, problem.indices[1:, :1], problem.options)
-    problem.assert_correct(tiled("interpret_gpu", heads=heads, splits=splits))
+    problem.assert_correct(tiled("interpret_gpu", **knobs))
 
 
 @pytest.mark.thorough

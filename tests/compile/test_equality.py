@@ -8,14 +8,15 @@ from tests.compile.support import MB, assert_in_flight, compile_kernel, wide_loa
 from tests.support import spec
 
 
-# Signed integers of 8 and 16 bits need no case: bool and float16 reach the kernel as those.
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
         ((8192, 8192), jnp.float32),
         ((2**26 + 5,), jnp.bfloat16),
-        ((2048, 2**15), jnp.float16),
-        ((64, 1024, 1152), jnp.uint8),
+        ((8192, 8192), jnp.float16),
+        ((64, 1024, 1152), jnp.int8),
+        ((2**26,), jnp.uint8),
+        ((2048, 2**15), jnp.int16),
         ((1001, 999), jnp.uint16),
         ((2**26 + 1,), jnp.uint32),
         ((8192, 8192), jnp.float8_e4m3fn),

@@ -41,7 +41,7 @@ def test_ping_pong_with_an_odd_number_of_tiles():
 
 @needs_gpu_kernels
 @pytest.mark.thorough
-@sample_product(2, form=GATED[1:] + EIGHT_BIT + ODD, teams=[1, 2])
+@sample_product(5, form=GATED[1:] + EIGHT_BIT + ODD, teams=[1, 2])
 def test_layouts_dtypes_and_edges(form, teams):
     assert_exact(form, **SMALL_TILES, teams=teams)
 
