@@ -124,7 +124,8 @@ HOPPER_FORMS = {
 TEAMS = {"cooperative": 1, "ping_pong": 2}
 
 
-@sample_product(3, form=list(HOPPER_FORMS), strategy=list(TEAMS))
+@pytest.mark.parametrize("strategy", TEAMS)
+@pytest.mark.parametrize("form", HOPPER_FORMS, ids=str)
 def test_gated_8_bit_and_odd_forms_on_hopper(target, form, strategy):
     if target.name != "h100":
         pytest.skip("the kernel is for Hopper")
@@ -138,7 +139,7 @@ def test_gated_8_bit_and_odd_forms_on_hopper(target, form, strategy):
     assert re.search(f"m64n(128|256){instruction}", program.ptx[0])
 
 
-@sample_product(1, dtype=[INT8, E4M3], is_gated=[False, True], k=[1024, 8192])
+@sample_product(4, dtype=[INT8, E4M3], is_gated=[False, True], k=[1024, 8192])
 def test_quantised_layers_on_hopper(target, compile_fused, dtype, is_gated, k):
     def layer(x, weights, x_scale, w_scale, bias):
         wide = jnp.int32 if dtype == INT8 else jnp.float32
