@@ -55,3 +55,14 @@ def test_ordinary_groups_get_the_oracles_bytes(mode, element_format, options, co
     if mode != 2:
         expected_bits = expected_scales.view(np.int32) if mode == 1 else expected_scales
         assert_matches(scales, expected_bits.astype(np.int32))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_e2m1_of_every_16_bit_float_below_8(dtype):
+    """Such keys have arithmetic of their own. Each group ends in a 4, so its scale is 1."""
+    values = np.arange(np.array(8, dtype).view(np.uint16), dtype=np.uint16).view(dtype)
+    x = np.hstack([values.reshape(-1, 16), np.full((values.size // 16, 16), 4, dtype)])
+    shortcut = WriteShortcut(Quantiser(3, "e2m1", True, 1.0, np.dtype(dtype)), converts_fp8=False)
+    one = np.float32(1).view(np.int32)
+    codes = np.asarray(jax.jit(shortcut.codes)(x.astype(np.float32), one)).astype(np.uint8)
+    assert_matches(codes[:, ::2] + 16 * codes[:, 1::2], oracle.quantise(x, 3, "e2m1")[0])

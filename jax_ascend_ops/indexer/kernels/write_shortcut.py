@@ -5,6 +5,7 @@ element has a code of zero whether or not the device flushes it.
 """
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,8 @@ _HUGE_BITS = floats.bits_of(2.0**126, np.float32)
 # HiFloat8 keeps up to 3 mantissa bits, and its ties round away from zero. So a code depends only
 # on a float's sign, its exponent and 4 mantissa bits.
 _HIFLOAT8_IGNORED_BITS = 19
+# For each exponent, the slope and the intercept of the line from a value to its code.
+_FP4_LINES = {"e2m1": [(2.0, 0), (1.0, 2), (0.5, 4)], "e1m2": [(4.0, 0)]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +95,7 @@ class WriteShortcut:
             return floats.to_bits((x * as_float(factor)).astype(FP8_DTYPES[name]))
         bits, size = floats.to_bits(x), as_float(self.magnitude_bits(x))
         if self.general.mode == MX_FP4:
-            return _fp4_code(element_format, size, as_float(factor)) | bits >> 28 & 8
+            return _fp4_code(self.general, size, as_float(factor)) | bits >> 28 & 8
         product = floats.to_bits(size * as_float(factor))
         if self.general.mode == ROW_SCALED and not self.general.round_scale:
             # This changes no code, but keeps an inexact product out of a fused multiply-add.
@@ -104,17 +107,20 @@ def _top_bits(bits: jax.Array, shift: int) -> jax.Array:
     return bits >> shift & (2 ** (32 - shift) - 1)
 
 
-def _fp4_code(element_format: Minifloat, size: jax.Array, factor: jax.Array) -> jax.Array:
+def _fp4_code(general: Quantiser, size: jax.Array, factor: jax.Array) -> jax.Array:
     """An int32 whose low byte is the code of size · factor, where the factor is a power of two.
 
     Before rounding, the code is a concave function of the value: a line for each exponent, and the
     last code. So it is the least of them. Adding 2^23 rounds each, with ties to even.
     """
-    codes, steps = jnp.int32(floats.bits_of(2.0**23 + 7, np.float32)), 2**element_format.mantissa
-    for exponent in range(8 // steps - 1):
-        line = size * (factor * (steps / 2**exponent)) + (2.0**23 + steps * exponent)
-        codes = jnp.minimum(codes, floats.to_bits(line))
-    return codes
+    lines = _FP4_LINES[general.element_format]
+    codes = [jnp.int32(floats.bits_of(2.0**23 + 7, np.float32))]
+    if general.element_format == "e2m1" and general.source != np.float32:
+        # One line can replace the last two. It rounds to 6 up to the value 5, and to 7 from the
+        # next 16-bit float up to 8. No slope tells 5 from the next float32 with and without an FMA.
+        lines, codes = [*lines[:-1], (0.29995, 5)], []
+    codes += [floats.to_bits(size * (factor * slope) + (2.0**23 + start)) for slope, start in lines]
+    return functools.reduce(jnp.minimum, codes)
 
 
 def _fp8_code(element_format: Minifloat, size: jax.Array) -> jax.Array:
