@@ -23,13 +23,17 @@ from jax_ascend_ops.pallas.compat import arith, plgpu, read_only_ref_type
 def load_strips(
     threads: Groups, source: jax.Ref, rows: jax.Array, column: jax.Array | int, count: int
 ) -> list[jax.Array]:
-    """`count` strips from `column` on. Those of a row outside the source are arbitrary."""
-    vector = GPU_LANE_ELEMENTS
+    """`count` strips from `column` on. A row past the end of the source is read as its last one.
+
+    That needs no predicate, which ptxas may turn into a branch around each load.
+    """
+    vector, rows = GPU_LANE_ELEMENTS, jnp.minimum(rows, source.shape[0] - 1)
+    how: dict[str, Any] = {"may_skip": False, "zero_if_skipped": False}
     if not threads.interpret:
-        starts = _starts(threads, column, count, vector)
-        return [threads.load(source, rows, at, vector, zero_if_skipped=False) for at in starts]
+        at, views = _places(threads, source, column, count, vector)
+        return [threads.load(view, rows, at, vector, **how) for view in views]
     where = rows[:: threads.lanes], column, count * threads.lanes * vector
-    loaded = load_rows(source, *where, None, interpret=True, zero_if_skipped=False)
+    loaded = load_rows(source, *where, None, interpret=True, **how)
     return [strip.reshape(GPU_THREADS, vector) for strip in jnp.split(loaded, count, axis=1)]
 
 
@@ -91,11 +95,17 @@ def store_codes(
         ]
         return inline.fragments(vectors, shape, vector_layout(access), is_signed=False)
 
-    for codes, at in zip(strips, _starts(threads, column, len(strips), shape[1]), strict=True):
-        store_rows(target, rows, at, pack(codes), vector_layout(access), interpret=False)
+    at, views = _places(threads, target, column, len(strips), shape[1])
+    for codes, view in zip(strips, views, strict=True):
+        store_rows(view, rows, at, pack(codes), vector_layout(access), interpret=False)
 
 
-def _starts(threads: Groups, column: jax.Array | int, count: int, vector: int) -> list[jax.Array]:
-    """The column of a thread's vector in each strip."""
+def _places(
+    threads: Groups, matrix: jax.Ref, column: jax.Array | int, count: int, vector: int
+) -> tuple[jax.Array, list[Any]]:
+    """The column of a thread's first vector, and for each strip a view that has its vector there.
+
+    With views, the accesses share one address and differ by constants, which cost nothing.
+    """
     first = (thread_numbers() & (threads.lanes - 1)) * vector + column
-    return [first + number * threads.lanes * vector for number in range(count)]
+    return first, [matrix.at[:, number * threads.lanes * vector :] for number in range(count)]

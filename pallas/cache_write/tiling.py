@@ -25,6 +25,7 @@ _CPU_BLOCK_ELEMENTS = 2**15
 GPU_LANE_ELEMENTS = 8  # 16 bytes of a 16-bit key, and 4 bytes of 4-bit codes.
 _GPU_MIN_STRIP = 32  # Four lanes still fill a 32-byte sector with each store of 8-bit codes.
 _GPU_WARP_ELEMENTS = 2048  # The most that a warp holds in its registers.
+_GPU_PART_ELEMENTS = 512  # Four keys of this width fill them.
 
 
 class WriteExtents(NamedTuple):
@@ -76,12 +77,16 @@ class GpuWriteTiling(WriteTiling):
     Attributes:
         rows_in_flight: How many keys a warp loads before it stores the first.
         lanes: How many threads share a key.
+        group: How many elements share a scale.
         converts_fp8: Whether the codes are FP8, and come from the GPU's own conversion.
+        parts: For keys with tails, how many blocks share each of them. Otherwise None.
     """
 
     rows_in_flight: int
     lanes: int
+    group: int
     converts_fp8: bool
+    parts: int | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -121,14 +126,36 @@ def _require_supported(extents: WriteExtents, max_width: int) -> None:
 def gpu_tiling(
     extents: WriteExtents, *, converts_fp8: bool, rows_in_flight: int | None = None
 ) -> GpuWriteTiling:
-    """`rows_in_flight` is rounded to what the width, the groups and the registers allow."""
     _require_supported(extents, max_width=256)
     if (key_bytes := extents.width // extents.codes_per_byte) % 32:  # Whole sectors of memory.
         raise Declined(f"the packed key must be a multiple of 32 bytes; got {key_bytes}")
+    return _share_keys(extents, converts_fp8, rows_in_flight)
+
+
+def gpu_tiling_with_tails(
+    extents: WriteExtents, *, converts_fp8: bool, rows_in_flight: int | None = None
+) -> GpuWriteTiling:
+    """For keys that end in a tail, which is not quantised and which `extents` leaves out.
+
+    They may have any number of groups of 128, because a wide key is cut into equal parts.
+    """
+    require_elements(extents.slots, "slots")
+    require_elements(extents.tokens * extents.width, "key elements")
+    part = math.gcd(extents.width, _GPU_PART_ELEMENTS)
+    tiling = _share_keys(extents._replace(width=part), converts_fp8, rows_in_flight)
+    parts = extents.width // part
+    return dataclasses.replace(tiling, blocks=tiling.blocks * parts, parts=parts)
+
+
+def _share_keys(
+    extents: WriteExtents, converts_fp8: bool, rows_in_flight: int | None
+) -> GpuWriteTiling:
+    """`rows_in_flight` is rounded to what the width, the groups and the registers allow."""
+    group = extents.group or extents.width
     most = power_of_two_within(_GPU_WARP_ELEMENTS // extents.width)
     rows = power_of_two_within(min(rows_in_flight or max(most // 2, 8), most))
     widest_strip = max(GPU_WARP // rows * GPU_LANE_ELEMENTS, _GPU_MIN_STRIP)
-    lanes = math.gcd(widest_strip, extents.group or extents.width) // GPU_LANE_ELEMENTS
+    lanes = math.gcd(widest_strip, group) // GPU_LANE_ELEMENTS
     rows = max(rows, GPU_WARP // lanes)
     per_block = rows * GPU_THREADS // GPU_WARP
     return GpuWriteTiling(
@@ -136,6 +163,7 @@ def gpu_tiling(
         blocks=ceil_div(extents.tokens, per_block),
         rows_in_flight=rows,
         lanes=lanes,
+        group=group,
         converts_fp8=converts_fp8,
     )
 

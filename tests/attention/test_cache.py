@@ -11,17 +11,21 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ascend_ops as jao
+from jax_ascend_ops.pallas.cache_write.tiling import GPU_SWEEP
 from tests.attention import cache_oracle as oracle
 from tests.core.meshes import AXIS_TYPES, mesh_of
 from tests.indexer.support import keys_of_every_magnitude
+from tests.sampling import sample_product
 from tests.support import (
     ACCELERATOR_KERNELS,
     CPU_KERNEL,
+    GPU_KERNELS,
     XLA_AND_CPU,
     assert_matches,
     on_cpu_only,
     spec,
     thorough,
+    tiled,
 )
 
 LATENT, ROPE = 256, 6
@@ -51,21 +55,35 @@ def test_so_do_the_gpu_and_tpu_kernels(implementation):
     check_write(implementation, jnp.bfloat16)
 
 
-def check_write(implementation, dtype):
+@pytest.mark.usefixtures("no_races")
+@pytest.mark.parametrize("implementation", GPU_KERNELS)
+@sample_product(
+    3,
+    knobs=GPU_SWEEP,
+    case=[(jnp.bfloat16, 512, 64), (np.float16, 384, 8), (np.float32, 128, 36)],
+)
+def test_the_gpu_kernel_writes_whole_keys(implementation, knobs, case):
+    """Three blocks share a key of 384, and a rotated part of 36 can take several turns."""
+    check_write(tiled(implementation, **knobs), *case)
+
+
+def check_write(implementation, dtype, latent=LATENT, rope=ROPE):
     """Times two groups, the three slots outside the cache would wrap around to rows inside it."""
-    x, rng = keys_of_every_magnitude(40, LATENT + ROPE, dtype), np.random.default_rng(1)
-    x[20, 130], x[21, LATENT], x[22, LATENT + 1] = -np.nan, np.inf, -np.nan
+    x, rng = keys_of_every_magnitude(40, latent + rope, dtype), np.random.default_rng(1)
+    x[20, latent - 126], x[21, latent], x[22, latent + 1] = -np.nan, np.inf, -np.nan
+    x[23, latent : latent + 2] = 1 + 2.0**-8, 1 + 3 * 2.0**-8  # Ties between two bfloat16.
     slots = rng.permutation(48)[:40].astype(np.int32)
     slots[[10, 11, 13, 14, 16]] = -1, 48, -(2**31), 1 - 2**31, 2**31 - 1
-    expected = rng.integers(0, 0x70, (48, LATENT + 8 + 2 * ROPE), np.uint8)
+    expected = rng.integers(0, 0x70, (48, latent + latent // 32 + 2 * rope), np.uint8)
 
     @jax.jit
     def write(data, x, slots):
-        return from_bytes(data).write(x, slots, implementation=implementation).to_bytes()
+        cache = jao.LatentCache.from_bytes(data, latent_dim=latent, rope_dim=rope)
+        return cache.write(x, slots, implementation=implementation).to_bytes()
 
     written = np.asarray(write(expected.reshape(12, 4, -1).copy(), x, slots))
     used = (slots >= 0) & (slots < 48)
-    expected[slots[used]] = oracle.pack(*oracle.quantise(x, LATENT))[used]
+    expected[slots[used]] = oracle.pack(*oracle.quantise(x, latent))[used]
     assert_matches(written, expected.reshape(12, 4, -1))
 
 

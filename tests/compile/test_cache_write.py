@@ -5,11 +5,13 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jax_ascend_ops as jao
 from tests.compile.sass import Code
 from tests.compile.support import MB, assert_in_flight, compile_kernel
+from tests.sampling import sample_product
 from tests.support import spec
 
 
@@ -22,7 +24,7 @@ def assert_streams(program, tiling, key_bytes, *, instructions=60, narrowest_sto
     assert len(common) <= instructions * tiling.rows_in_flight
     # Each lane loads all of its share of the keys there, in accesses of 16 bytes.
     assert 32 * 16 * len(common.matching(r"LDG\.E\.128")) == tiling.rows_in_flight * key_bytes
-    assert min(map(stored_bytes, common.matching("STG"))) == narrowest_store
+    assert min(map(stored_bytes, code.matching("STG"))) == narrowest_store  # For all keys.
     assert_in_flight(program, tiling.tokens_per_block * key_bytes)
 
 
@@ -54,8 +56,6 @@ def test_cache_write_in_place_past_2_gib(
     )
     assert tiling.copies is None
     if target.is_gpu:
-        if mode == 3 and target.name != "h100":  # Only Hopper takes the least of three at once.
-            bounds = {"instructions": 68}
         assert_streams(program, tiling, width * operands[1].dtype.itemsize, **bounds)
     assert program.temporary_bytes < (MB / 64 if target.is_gpu else 16 * MB)
     assert program.aliased_bytes >= jax.tree.leaves(cache)[0].size > 2**31
@@ -71,15 +71,19 @@ def test_cache_write_with_ceil_scale(target):
     assert program.temporary_bytes < MB
 
 
-def test_latent_cache_write_in_place_past_2_gib(target):
+@sample_product(1, dtype=[jnp.bfloat16, jnp.float16, jnp.float32])
+def test_latent_cache_write_in_place_past_2_gib(target, dtype):
     if not target.is_gpu and not os.environ.get("JAO_COMPILE_UNTRIED"):
         pytest.skip("it has never been compiled for a TPU; set JAO_COMPILE_UNTRIED=1 to try")
     cache = jax.eval_shape(lambda: jao.LatentCache.empty(2**16 + 2, 64))
-    operands = cache, spec((1000, 576), jnp.bfloat16), spec((1000,), jnp.int32)
+    operands = cache, spec((1000, 576), dtype), spec((1000,), jnp.int32)
     program, tiling = compile_kernel(target, jao.LatentCache.write, *operands, donated=1)
-    if target.is_gpu:  # The kernel's key is one group of 128 latent elements.
-        assert_streams(program, tiling, 256)
-    assert program.temporary_bytes < 4 * MB
+    if target.is_gpu:
+        # The key is as wide as 4.5 of the indexer's. An A100 and a T4 cannot convert to FP8.
+        bounds = {"instructions": 130 if tiling.converts_fp8 else 235, "narrowest_store": 8}
+        assert_streams(program, tiling, 576 * np.dtype(dtype).itemsize, **bounds)
+        assert not re.search(r" (fusion|copy|scatter|slice)\(", program.text)  # XLA does nothing.
+    assert program.temporary_bytes < (MB / 64 if target.is_gpu else 4 * MB)
     assert program.aliased_bytes >= (2**16 + 2) * 64 * 656 > 2**31
 
 

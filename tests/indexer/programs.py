@@ -33,7 +33,7 @@ BLOCK_SIZE, HEAD_DIM, HEADS, TOP_K = 4, 32, 3, 6
 
 def write_supported(*arrays, max_head_dim):
     *stored, x, _ = arrays
-    is_latent = len(stored) == 1  # A LatentCache is written in rows of 128, whatever its width.
+    is_latent = len(stored) == 1  # The kernels write a LatentCache of any width.
     return is_latent or x.shape[-1] <= max_head_dim
 
 

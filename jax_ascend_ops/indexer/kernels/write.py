@@ -38,13 +38,18 @@ def _write_tiling(
     return make_tiling(extents, **knobs)
 
 
+def converts_fp8(device: Device, quantiser: Quantiser) -> bool:
+    """Whether the GPU's own conversion can make the codes."""
+    # An export may run on an older GPU than the one that is assumed for it.
+    can_convert = (device.capability or (0, 0)) >= _FP8_CAPABILITY and not device.exported
+    return can_convert and quantiser.element_format in FP8_DTYPES
+
+
 def _gpu_write_tiling(
     device: Device, operands: WriteInputs[ArrayType], *, quantiser: Quantiser, **knobs: int
 ) -> Tiling:
-    # An export may run on an older GPU than the one that is assumed for it.
-    can_convert = (device.capability or (0, 0)) >= _FP8_CAPABILITY and not device.exported
-    converts_fp8 = can_convert and quantiser.element_format in FP8_DTYPES
-    make_tiling = functools.partial(write_tiling.gpu_tiling, converts_fp8=converts_fp8)
+    converts = converts_fp8(device, quantiser)
+    make_tiling = functools.partial(write_tiling.gpu_tiling, converts_fp8=converts)
     return _write_tiling(make_tiling, device, operands, quantiser=quantiser, **knobs)
 
 
@@ -81,17 +86,17 @@ def _write_on_gpu(
     general = quantiser.for_keys_of(operands.x.dtype)
 
     def write(cache: jax.Array, scales: jax.Array | None) -> tuple[jax.Array, jax.Array | None]:
-        return gpu_write.write_rows(
+        cache, scales, _ = gpu_write.write_rows(
             general,
             WriteShortcut(general, tiling.converts_fp8),
             tiling,
-            cache,
-            scales,
+            gpu_write.Stored(cache, scales),
             operands.x,
             operands.slots,
             codes_per_byte=quantiser.codes_per_byte,
             interpret=interpret,
         )
+        return cache, scales
 
     return _write_as_matrices(write, operands, quantiser)
 

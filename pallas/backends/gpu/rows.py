@@ -30,6 +30,7 @@ def load_rows(
     layout: Any,
     *,
     interpret: bool,
+    may_skip: bool = True,
     dtype: DTypeLike | None = None,
     zero_if_skipped: bool = True,
     offset: int = 0,
@@ -40,6 +41,7 @@ def load_rows(
         source: A matrix that the kernel does not write to.
         rows: int32 [R], in `layout.reduce(1)`.
         columns: The same, or one column for all rows.
+        may_skip: If false, every row must be inside the source, and the loads are unconditional.
         dtype: If given, a source of bytes is read as this. `columns` still count bytes.
         zero_if_skipped: If false, a skipped row is arbitrary, which saves some instructions.
         offset: It is part of the instruction, so loads that differ only in it share an address.
@@ -60,6 +62,7 @@ def load_rows(
         piece = ir.VectorType.get((access // dtype.itemsize,), mgpu.utils.dtype_to_ir_type(dtype))
         registers = []
         for is_inside, start in _vectors(source, rows, columns, shape, dtype, layout):
+            is_inside = is_inside if may_skip else inline.scalar(mgpu.c(1, inline.integer(1)))
             words = [
                 _load(is_inside, start, first_byte + at, access, zero_if_skipped)
                 for at in range(0, size, access)
