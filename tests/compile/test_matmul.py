@@ -139,7 +139,7 @@ def test_gated_8_bit_and_odd_forms_on_hopper(target, form, strategy):
     assert re.search(f"m64n(128|256){instruction}", program.ptx[0])
 
 
-@sample_product(4, dtype=[INT8, E4M3], is_gated=[False, True], k=[1024, 8192])
+@sample_product(4, dtype=[INT8, E4M3], is_gated=[False, True], k=[512, 1024, 8192])
 def test_quantised_layers_on_hopper(target, compile_fused, dtype, is_gated, k):
     def layer(x, weights, x_scale, w_scale, bias):
         wide = jnp.int32 if dtype == INT8 else jnp.float32

@@ -96,6 +96,8 @@ def test_a_result_of_one_chunk_has_tiles_of_one_chunk(knobs):
         (Form(8192, 8192, 512, matrix=np.float32), "ping_pong", (64, 128)),
         (Form(8192, 8192, 4096, INT8), "ping_pong", (128, 128)),
         (Form(8192, 8192, 1024, E4M3), "ping_pong", (64, 128)),
+        (Form(8192, 8192, 512, E4M3, columns=(0, 0)), "ping_pong", (64, 128)),
+        (Form(2**16, 64, 512, E4M3, columns=(0, 0)), "ping_pong", (64, 64)),
         (Form(8192, 8192, 4096), "cooperative", (128, 256)),
         (Form(8192, 8192, 4096, E4M3), "cooperative", (128, 128)),
         (Form(8192, 8192, 1024, E4M3, columns=(0, 0)), "cooperative", (128, 128)),
