@@ -58,7 +58,7 @@ def _terms_per_word(problem: MatmulProblem, int8_terms: int | None) -> int:
         raise Declined(f"int8_terms must be 2 or 4; got {int8_terms}")
     if problem.dtype != np.int8:
         return 1
-    # Without AVX-512 the automatic choice runs this kernel, and only pairs have been measured.
+    # Four terms have been measured only with AVX-512.
     takes_four = host.has_vnni() and host.has_512_bit_vectors() and problem.k % 4 == 0
     return int8_terms or (4 if takes_four else 2)
 
@@ -117,8 +117,10 @@ def cpu_matmul(
 
 def _slower_reason(problem: MatmulProblem) -> str | None:
     """The kernel is chosen only for the kinds of problem on which it was measured faster."""
-    if host.has_512_bit_vectors():
-        return "it has been measured against XLA only on processors without AVX-512"
+    if problem.dtype == jnp.bfloat16 and host.has_feature("avx512bf16"):
+        return "XLA can be faster with this processor's bfloat16 instructions"
+    if problem.dtype == jnp.int8 and host.has_feature("amx-int8"):
+        return "XLA can be faster for int8 on a processor with AMX"
     if problem.m < _LEAST_ROWS or problem.n < _LEAST_COLUMNS or problem.k < _LEAST_TERMS:
         return (
             f"XLA can be faster unless M is at least {_LEAST_ROWS}, N {_LEAST_COLUMNS} and K "

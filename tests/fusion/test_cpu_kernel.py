@@ -88,14 +88,12 @@ def test_int8_sums_at_the_extremes_are_exact(terms):
     ("is_wide", "has_vnni", "k", "terms"),
     [(True, False, 128, 2), (True, True, 128, 4), (True, True, 130, 2), (False, True, 128, 2)],
 )
-def test_int8_uses_vnni_only_by_name(monkeypatch, is_wide, has_vnni, k, terms):
+def test_int8_uses_vnni_with_512_bit_vectors(monkeypatch, is_wide, has_vnni, k, terms):
     monkeypatch.setattr(host, "has_512_bit_vectors", lambda: is_wide)
     monkeypatch.setattr(host, "has_vnni", lambda: has_vnni)
     operands = spec((64, k), np.int8), spec((k, 64), np.int8)
     (named,) = jao.explain(functools.partial(jao.matmul, implementation="pallas_cpu"), *operands)
     assert named.tiling.kernel_tiling.terms == terms
-    (automatic,) = jao.explain(functools.partial(jao.matmul), *operands)
-    assert automatic.implementation == ("xla" if is_wide else "pallas_cpu")
 
 
 def test_pow_is_within_six_ulp_and_has_the_special_cases_of_c():
@@ -121,26 +119,38 @@ def test_pow_is_within_six_ulp_and_has_the_special_cases_of_c():
 
 
 @pytest.mark.parametrize(
-    ("is_wide", "extents", "transpose_x1", "reason"),
+    ("extents", "transpose_x1", "reason"),
     [
-        (False, (32, 64, 128), False, None),
-        (True, (512, 512, 512), False, "only on processors without AVX-512"),
-        (False, (31, 512, 512), False, "M is at least 32"),
-        (False, (512, 63, 512), False, "N 64"),
-        (False, (512, 512, 15), False, "K 16"),
-        (False, (32, 64, 127), False, "fewer than 262144 multiply-adds"),
-        (False, (512, 512, 512), True, "stored as [K, M]"),
+        ((32, 64, 128), False, None),
+        ((31, 512, 512), False, "M is at least 32"),
+        ((512, 63, 512), False, "N 64"),
+        ((512, 512, 15), False, "K 16"),
+        ((32, 64, 127), False, "fewer than 262144 multiply-adds"),
+        ((512, 512, 512), True, "stored as [K, M]"),
     ],
 )
-def test_it_is_chosen_only_where_it_was_measured_faster(
-    monkeypatch, is_wide, extents, transpose_x1, reason
-):
-    monkeypatch.setattr(host, "has_512_bit_vectors", lambda: is_wide)
+def test_it_is_chosen_only_where_it_was_measured_faster(extents, transpose_x1, reason):
     m, n, k = extents
     matmul = functools.partial(jao.matmul, transpose_x1=transpose_x1)
     (call,) = jao.explain(matmul, spec((k, m) if transpose_x1 else (m, k)), spec((k, n)))
     assert call.implementation == ("xla" if reason else "pallas_cpu")
     assert reason is None or reason in call.declined["pallas_cpu"]
+
+
+@pytest.mark.parametrize(
+    ("features", "left_to_xla"),
+    [
+        ({"avx512f"}, []),
+        ({"avx512f", "avx512bf16"}, ["bfloat16"]),
+        ({"avx512f", "avx512bf16", "amx-int8"}, ["bfloat16", "int8"]),
+    ],
+)
+def test_dtypes_with_faster_instructions_are_left_to_xla(monkeypatch, features, left_to_xla):
+    monkeypatch.setattr(host, "has_feature", features.__contains__)
+    for dtype in ("float32", "float16", "bfloat16", "int8"):
+        operand = spec((128, 128), jnp.dtype(dtype))
+        (call,) = jao.explain(functools.partial(jao.matmul), operand, operand)
+        assert call.implementation == ("xla" if dtype in left_to_xla else "pallas_cpu")
 
 
 def test_sums_depend_on_neither_the_registers_nor_the_threads(monkeypatch):

@@ -47,8 +47,13 @@ def processor() -> Processor:
     return Processor(llvm().get_process_triple(), llvm().get_host_cpu_name(), features)
 
 
+def has_feature(name: str) -> bool:
+    """Whether the processor has a feature, by LLVM's name for it."""
+    return f"+{name}" in processor().features.split(",")
+
+
 def has_512_bit_vectors() -> bool:
-    return "+avx512f" in processor().features.split(",")
+    return has_feature("avx512f")
 
 
 def has_vnni() -> bool:
