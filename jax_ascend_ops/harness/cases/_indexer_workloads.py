@@ -100,6 +100,33 @@ def _write(
     )
 
 
+def _latent_write(tokens: int, log_slots: int) -> Workload:
+    """Writes bfloat16 keys of 512 + 64 to a `LatentCache`, whose arrays come first."""
+    width, slot_bytes = 576, 656
+
+    def empty(scale: int) -> jao.LatentCache:
+        return jao.LatentCache.empty((scale << log_slots) // _BLOCK, _BLOCK)
+
+    def make(rng: np.random.Generator, scale: int) -> Sequence[Sequence[jax.Array]]:
+        count, stored = scale * tokens, jax.tree.leaves(empty(scale))
+
+        def draw() -> list[Array]:
+            slot_mapping = rng.choice(scale << log_slots, count, replace=False).astype(np.int32)
+            return [*stored, normal(rng, (count, width), jnp.bfloat16), slot_mapping]
+
+        return rotating(draw, count * 2 * width)
+
+    def ours(*arrays: jax.Array, implementation: ImplementationName | None) -> list[jax.Array]:
+        *stored, x, slots = arrays
+        structure = jax.tree.structure(jax.eval_shape(lambda: empty(len(x) // tokens)))
+        cache = jax.tree.unflatten(structure, stored)
+        return jax.tree.leaves(cache.write(x, slots, implementation=implementation))
+
+    name = f"write {tokens} into 2^{log_slots}, LatentCache"
+    moved = tokens * (2 * width + 4 + slot_bytes)
+    return Workload(name, make, ours, None, None, moved, donated=3, tuned=True)
+
+
 WRITES = [
     _write(headline=True, tuned=True),
     _write(mode=0),
@@ -114,6 +141,7 @@ WRITES = [
 ]
 if on_accelerator():
     WRITES.append(dataclasses.replace(_write(2**20, 21, tuned=True), targets={"copy": 0.8}))
+    WRITES.append(dataclasses.replace(_latent_write(2**17, 18), targets={"copy": 0.8}))
 
 
 def _draw_score_inputs(

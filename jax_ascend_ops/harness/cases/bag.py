@@ -125,8 +125,10 @@ _BAG_CASES = [
     _BagCall("max", (30, 32), jnp.bfloat16, lengths=(9, 0, 40, 25)).case("width 32"),
     # Long enough for the GPU kernel to split a bag among blocks.
     _BagCall("mean", (30, 16), lengths=(150, 0, 3)).case("width 16, long bag"),
+    _BagCall("sum", (30, 128), jnp.bfloat16, lengths=(3, 140)).case("long bag"),
     _BagCall("sum", (9, 128), bits=8, weighted=True, padding_idx=1).case("weights, padding"),
     _BagCall("mean", (9, 64), bits=4).case("width 64"),
+    _BagCall("mean", (9, 16), bits=2).case("width 16"),
     _BagCall("sum", (9, 300), bits=2, shape_2d=(3, 4)).case("2-D, wide rows"),
     _BagCall("mean", (4, 128), lengths=(), tail=2).case("no bags"),
     _BagCall("mean", (4, 128), shape_2d=(3, 0)).case("2-D, no indices"),

@@ -21,7 +21,7 @@ from jax_ascend_ops.harness.suite import (
 )
 from jax_ascend_ops.testing.comparison import Tolerance
 
-_BF16 = jnp.bfloat16
+_BF16, _E4M3 = jnp.bfloat16, jnp.float8_e4m3fn
 
 
 def _shared_input(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -60,19 +60,27 @@ def _scaled_layer(
     return jax.nn.relu(_sums(q, w).astype(jnp.float32) * scale + bias[None])
 
 
+def _gated_8_bit_layer(q: jax.Array, gate: jax.Array, up: jax.Array) -> jax.Array:
+    return (jax.nn.relu(_sums(q, gate)) * _sums(q, up)).astype(_BF16)
+
+
 def _quantised(
-    q: jax.Array, w: jax.Array, *floats: jax.Array, implementation: RequestedImplementation
+    layer: Callable[..., jax.Array],
+    q: jax.Array,
+    w: jax.Array,
+    *others: jax.Array,
+    implementation: RequestedImplementation,
 ) -> tuple[jax.Array, jax.Array]:
-    """An 8-bit layer, and its bare sums.
+    """An 8-bit layer, and the bare sums of up to 128 of its rows.
 
     `fuse` leaves the layer to XLA if the named kernel lacks the dtype. `matmul` then raises, so
     that the kernel is not reported to have passed.
     """
     if implementation == "reference":
-        sums = _sums(q, w)
+        sums = _sums(q[:128], w)
     else:
-        sums = matmul(q, w, transpose_x2=True, implementation=implementation)
-    return fused(_scaled_layer)(q, w, *floats, implementation=implementation), sums
+        sums = matmul(q[:128], w, transpose_x2=True, implementation=implementation)
+    return fused(layer)(q, w, *others, implementation=implementation), sums
 
 
 def _batched(
@@ -143,7 +151,7 @@ def _quantised_case(dtype: DTypeLike, largest_code: int) -> Case:
 
     return Case(
         f"scales, bias, relu, {np.dtype(dtype)}",
-        _quantised,
+        functools.partial(_quantised, _scaled_layer),
         draw,
         tolerance=Tolerance(ulps=1),
         differentiable=(2, 3, 4),
@@ -192,11 +200,16 @@ SUITES = [
             ),
             _case("packed gate and up", fused(_packed), [(2, 32, 64), (64, 256)], _BF16),
             _quantised_case(np.int8, 127),
-            _quantised_case(jnp.float8_e4m3fn, 2),
+            _quantised_case(_E4M3, 2),
             # Every block of a Hopper GPU gets several tiles. The gradient's sums would be too long.
             dataclasses.replace(
                 _case("many tiles", fused(_rectified), [(34_000, 64), (64, 64)], _BF16),
                 differentiable=(),
+            ),
+            Case(
+                "gated, many tiles, float8_e4m3fn",
+                functools.partial(_quantised, _gated_8_bit_layer),
+                lambda rng: _draw_eighths(rng, [(17_000, 256), *[(128, 256)] * 2], _E4M3),
             ),
         ],
         _FUSE_WORKLOADS,

@@ -101,6 +101,7 @@ _WRITE_CASES = [
     _write_case(1, "e5m2", jnp.bfloat16, 5, 288),  # Wide enough for XLA's "long_rows".
     _write_case(3, "e2m1", jnp.bfloat16, 6, 128, ceil_scale=True),
     _latent_write_case(jnp.bfloat16, 512, 64),
+    _latent_write_case(np.float32, 256, 24),
 ]
 
 
