@@ -85,7 +85,7 @@ def gpu_bag(
             f"columns; got {data_bytes * packing.codes_per_byte} columns"
         )
     load_bytes = math.gcd(row_bytes, GPU_VECTOR_BYTES)
-    vectors = 1 if packing is not None or is_max else _vectors(table, vectors)
+    vectors = 1 if packing is not None or is_max else _vectors_per_thread(table, vectors)
     threads = ceil_div(data_bytes, load_bytes * vectors)
     # One group of lanes merges a bag's segments. So the more there can be, the longer they are.
     segment = segment or min(max(power_of_two_within(math.isqrt(longest) // 4), 64), 256)
@@ -102,7 +102,7 @@ def gpu_bag(
     )
 
 
-def _vectors(table: jax.ShapeDtypeStruct, requested: int | None) -> int:
+def _vectors_per_thread(table: jax.ShapeDtypeStruct, requested: int | None) -> int:
     """A second vector halves what a row's index and address cost, and the warps of a wide row.
 
     Each load of a group should still cover whole lines of the cache.

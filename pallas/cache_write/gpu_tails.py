@@ -26,7 +26,7 @@ def copy_tails(
     """tails[slot] = convert(the last columns of x[token]), for each token and its slot.
 
     The blocks that share a key take turns with the strips of its tail. In the last turn, a lane
-    that is past the end of the tail neither loads nor stores.
+    that is past the end of the tail does not store.
     """
     width = tails_ref.shape[1]
     vector = math.gcd(width, GPU_LANE_ELEMENTS)
@@ -36,16 +36,14 @@ def copy_tails(
 
     def copy(turn: jax.Array | int) -> None:
         column = (turn * parts + part) * strip + (thread_numbers() & (threads.lanes - 1)) * vector
-
-        def if_inside(row: jax.Array) -> jax.Array:
-            return jnp.where(column < width, row, -1) if width % (parts * strip) else row
-
-        tails = [
-            threads.load(x_ref, if_inside(token), start + column, vector, zero_if_skipped=False)
-            for token in tokens
-        ]
+        # The loads are clamped and not skipped, since ptxas would branch around them and wait.
+        loaded_column = start + jnp.minimum(column, width - vector)
+        rows = (jnp.minimum(token, x_ref.shape[0] - 1) for token in tokens)
+        how = {"may_skip": False, "zero_if_skipped": False}
+        tails = [threads.load(x_ref, row, loaded_column, vector, **how) for row in rows]
         for slot, tail in zip(slots, tails, strict=True):
-            together.store(tails_ref, if_inside(slot), column, convert(tail))
+            target = jnp.where(column < width, slot, -1) if width % (parts * strip) else slot
+            together.store(tails_ref, target, column, convert(tail))
 
     # Most tails need one turn. It stays outside the loop, to be in flight with the rest of the key.
     copy(0)

@@ -43,7 +43,7 @@ def instructions_per_row(code, tiling):
 @pytest.mark.parametrize(
     ("mode", "width", "dtype", "most_instructions"),
     [
-        ("sum", 128, jnp.float32, 20),
+        ("sum", 128, jnp.float32, 16),
         ("max", 128, jnp.float32, 20),
         ("mean", 16, jnp.float32, 8),
         ("sum", 16, jnp.float32, 8),

@@ -11,21 +11,24 @@ import pytest
 import jax_ascend_ops as jao
 from tests.compile.sass import Code
 from tests.compile.support import MB, assert_in_flight, compile_kernel
-from tests.sampling import sample_product
 from tests.support import spec
 
 
 def assert_streams(program, tiling, key_bytes, *, instructions=60, narrowest_store=4):
-    """Checks the code that ordinary keys run. The first branch skips what is for the others."""
+    """Checks the code that ordinary keys run, which exits ahead of the loop for the others."""
     (code,) = program.sass_of("cache")
-    end = next(at for at, each in enumerate(code) if each.opcode.startswith(("EXIT", "BRA")))
-    common = Code(code[: end + 1])
+    common, straight = up_to(code, "EXIT"), up_to(code, "EXIT|BRA")
     assert len(code.matching("BAR")) <= 4
     assert len(common) <= instructions * tiling.rows_in_flight
-    # Each lane loads all of its share of the keys there, in accesses of 16 bytes.
-    assert 32 * 16 * len(common.matching(r"LDG\.E\.128")) == tiling.rows_in_flight * key_bytes
+    # Each lane loads all of its share of the keys before any branch, in accesses of 16 bytes.
+    assert 32 * 16 * len(straight.matching(r"LDG\.E\.128")) == tiling.rows_in_flight * key_bytes
     assert min(map(stored_bytes, code.matching("STG"))) == narrowest_store  # For all keys.
     assert_in_flight(program, tiling.tokens_per_block * key_bytes)
+
+
+def up_to(code, pattern):
+    end = next(at for at, each in enumerate(code) if re.match(pattern, each.opcode))
+    return Code(code[: end + 1])
 
 
 def stored_bytes(instruction):
@@ -71,12 +74,14 @@ def test_cache_write_with_ceil_scale(target):
     assert program.temporary_bytes < MB
 
 
-@sample_product(1, dtype=[jnp.bfloat16, jnp.float16, jnp.float32])
-def test_latent_cache_write_in_place_past_2_gib(target, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "tokens"), [(jnp.bfloat16, 16384), (jnp.float16, 1000), (jnp.float32, 1000)]
+)
+def test_latent_cache_write_in_place_past_2_gib(target, dtype, tokens):
     if not target.is_gpu and not os.environ.get("JAO_COMPILE_UNTRIED"):
         pytest.skip("it has never been compiled for a TPU; set JAO_COMPILE_UNTRIED=1 to try")
     cache = jax.eval_shape(lambda: jao.LatentCache.empty(2**16 + 2, 64))
-    operands = cache, spec((1000, 576), dtype), spec((1000,), jnp.int32)
+    operands = cache, spec((tokens, 576), dtype), spec((tokens,), jnp.int32)
     program, tiling = compile_kernel(target, jao.LatentCache.write, *operands, donated=1)
     if target.is_gpu:
         # The key is as wide as 4.5 of the indexer's. An A100 and a T4 cannot convert to FP8.

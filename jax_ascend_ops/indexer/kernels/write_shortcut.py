@@ -110,17 +110,18 @@ def _top_bits(bits: jax.Array, shift: int) -> jax.Array:
 def _fp4_code(general: Quantiser, size: jax.Array, factor: jax.Array) -> jax.Array:
     """An int32 whose low byte is the code of size · factor, where the factor is a power of two.
 
-    Before rounding, the code is a concave function of the value: a line for each exponent, and the
-    last code. So it is the least of them. Adding 2^23 rounds each, with ties to even.
+    Before rounding, the code is a concave function of the value, so it is the least of a few lines:
+    one for each exponent, and a flat one for the last code. Adding 2^23 rounds each, ties to even.
     """
     lines = _FP4_LINES[general.element_format]
-    codes = [jnp.int32(floats.bits_of(2.0**23 + 7, np.float32))]
     if general.element_format == "e2m1" and general.source != np.float32:
         # One line can replace the last two. It rounds to 6 up to the value 5, and to 7 from the
         # next 16-bit float up to 8. No slope tells 5 from the next float32 with and without an FMA.
-        lines, codes = [*lines[:-1], (0.29995, 5)], []
-    codes += [floats.to_bits(size * (factor * slope) + (2.0**23 + start)) for slope, start in lines]
-    return functools.reduce(jnp.minimum, codes)
+        lines, flat = [*lines[:-1], (0.29995, 5)], []
+    else:
+        flat = [jnp.int32(floats.bits_of(2.0**23 + 7, np.float32))]
+    codes = [floats.to_bits(size * (factor * slope) + (2.0**23 + start)) for slope, start in lines]
+    return functools.reduce(jnp.minimum, flat + codes)
 
 
 def _fp8_code(element_format: Minifloat, size: jax.Array) -> jax.Array:
