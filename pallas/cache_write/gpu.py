@@ -237,9 +237,8 @@ def _vector_of(scales: Sequence[jax.Array], dtype: np.dtype) -> jax.Array:
     ]
     count = len(words)
     tile = lanes.widen(words[0], count)
-    places = lanes.in_threads(lax.broadcasted_iota(jnp.int32, tile.shape, 1))
     for number, word in enumerate(words[1:], 1):
-        tile = jnp.where(places == number, lanes.widen(word, count), tile)
+        tile = jnp.where(lanes.element_numbers(count) == number, lanes.widen(word, count), tile)
     if dtype == jnp.float32:
         return lax.bitcast_convert_type(tile, dtype)
     return tile.astype(f"int{8 * per_word}")

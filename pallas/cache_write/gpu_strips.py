@@ -23,17 +23,13 @@ from jax_ascend_ops.pallas.compat import arith, plgpu, read_only_ref_type
 def load_strips(
     threads: Groups, source: jax.Ref, rows: jax.Array, column: jax.Array | int, count: int
 ) -> list[jax.Array]:
-    """`count` strips from `column` on. A row past the end of the source is read as its last one.
-
-    That needs no predicate, which ptxas may turn into a branch around each load.
-    """
-    vector, rows = GPU_LANE_ELEMENTS, jnp.minimum(rows, source.shape[0] - 1)
-    how: dict[str, Any] = {"may_skip": False, "zero_if_skipped": False}
+    """`count` strips from `column` on. A row past the end of the source is read as its last."""
+    vector = GPU_LANE_ELEMENTS
     if not threads.interpret:
         at, views = _places(threads, source, column, count, vector)
-        return [threads.load(view, rows, at, vector, **how) for view in views]
+        return [threads.load(view, rows, at, vector, may_skip=False) for view in views]
     where = rows[:: threads.lanes], column, count * threads.lanes * vector
-    loaded = load_rows(source, *where, None, interpret=True, **how)
+    loaded = load_rows(source, *where, None, interpret=True, may_skip=False)
     return [strip.reshape(GPU_THREADS, vector) for strip in jnp.split(loaded, count, axis=1)]
 
 

@@ -38,9 +38,7 @@ def copy_tails(
         column = (turn * parts + part) * strip + (thread_numbers() & (threads.lanes - 1)) * vector
         # The loads are clamped and not skipped, since ptxas would branch around them and wait.
         loaded_column = start + jnp.minimum(column, width - vector)
-        rows = (jnp.minimum(token, x_ref.shape[0] - 1) for token in tokens)
-        how = {"may_skip": False, "zero_if_skipped": False}
-        tails = [threads.load(x_ref, row, loaded_column, vector, **how) for row in rows]
+        tails = [threads.load(x_ref, row, loaded_column, vector, may_skip=False) for row in tokens]
         for slot, tail in zip(slots, tails, strict=True):
             target = jnp.where(column < width, slot, -1) if width % (parts * strip) else slot
             together.store(tails_ref, target, column, convert(tail))

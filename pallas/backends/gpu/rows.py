@@ -41,12 +41,15 @@ def load_rows(
         source: A matrix that the kernel does not write to.
         rows: int32 [R], in `layout.reduce(1)`.
         columns: The same, or one column for all rows.
-        may_skip: If false, every row must be inside the source, and the loads are unconditional.
+        may_skip: If false, no row may be negative, and one past the end is read as the last. That
+            needs no predicate, which ptxas may turn into a branch around each load.
         dtype: If given, a source of bytes is read as this. `columns` still count bytes.
         zero_if_skipped: If false, a skipped row is arbitrary, which saves some instructions.
         offset: It is part of the instruction, so loads that differ only in it share an address.
     """
     dtype, shape = np.dtype(dtype or source.dtype), (rows.shape[0], width)
+    if not may_skip:
+        rows, zero_if_skipped = jnp.minimum(rows, source.shape[0] - 1), False
     rows, columns = _for_each_row(rows, columns, layout, interpret)
     if interpret:
         return _take(source, rows, columns + offset, width, dtype, zero_if_skipped)
